@@ -1,4 +1,4 @@
-"""The text that the commands print."""
+"""The text that `label` and `score` print."""
 
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
@@ -9,17 +9,10 @@ from faceworth.schemas.job import Input
 from faceworth.schemas.run import Run
 
 if TYPE_CHECKING:
-    from faceworth.commands.train import TrainedModel
-    from faceworth.evaluation.qualities import Evaluation
     from faceworth.schemas.stages import Plan
 
 # With models of the default size. bfloat16 is from Zen 5, and the others from docs/performance.md.
 _CORE_SECONDS_PER_IMAGE = {"bfloat16": 0.096, "float32": 0.23, "int8": 0.187}
-_PAIR_REMARKS = {
-    "protocol": "as listed",
-    "probe-probe": "not used to compute the labels",
-    "probe-reference": "circular for utilities",
-}
 _BYTES_PER_LABEL, _BYTES_PER_SCORE, _TYPICAL_DIMENSION = 220, 4.6, 512
 
 
@@ -113,24 +106,6 @@ def format_dry_run(plan: "Plan") -> str:
     return "\n".join([*lines, "Dry run: nothing was written."])
 
 
-def format_pauc_tables(evaluation: "Evaluation") -> str:
-    lines = [
-        "Normalised pAUC of the EDC (FNMR up to 20% discarded): 1 is no better than chance, lower is better.",
-        "The brackets are 95% intervals, from a bootstrap over subjects.",
-        *evaluation.notes,
-    ]
-    for pair_kind in evaluation.pair_kinds:
-        rows, remark = evaluation.get_pauc_table(pair_kind), _PAIR_REMARKS[pair_kind]
-        for comparator in evaluation.comparators if rows else ():
-            entries = {name: [entry for entry in row if entry.comparator == comparator] for name, row in rows.items()}
-            columns = next(iter(entries.values()))
-            table = [["quality", *(entry.operating_point for entry in columns)]]
-            table += [[name, *(entry.format_value() for entry in row)] for name, row in entries.items()]
-            lines += ["", f"{pair_kind} pairs ({remark}), errors of {comparator}", format_table(table)]
-            lines += [f"  {entry.operating_point}: {entry.note}" for entry in columns if entry.note]
-    return "\n".join(lines)
-
-
 def _format_layouts(inputs: Iterable[Input]) -> list[str]:
     return [f"{item.dataset} has the {item.layout} layout." for item in inputs if item.layout not in ("", "folders")]
 
@@ -143,24 +118,3 @@ def _format_precisions(precisions: Mapping[str, str]) -> str:
     if len(distinct := set(precisions.values())) == 1:
         return distinct.pop()
     return " and ".join(f"{precision} for {name}" for name, precision in precisions.items())
-
-
-def format_training(result: "TrainedModel") -> str:
-    lines = [f"Trained on {result.train_count:,} images, and selected on {result.validation_count:,}."]
-    if result.test_count:
-        errors = f"{result.test_error:.1f} points, and a constant's {result.constant_error:.1f}"
-        lines.append(f"On {result.test_count:,} test images, its mean absolute error is {errors}.")
-    for directory, evaluation in result.evaluations.items():
-        entries = [
-            entry for entry in evaluation.edc if (entry.pairs, entry.operating_point) == ("probe-probe", "fnmr=0.05")
-        ]
-        names = [name for name in evaluation.qualities if name.startswith(("model", "serfiq"))]
-        rows = [
-            [name, *(entry.format_value() for entry in entries if entry.quality == name)] for name in reversed(names)
-        ]
-        lines += [f"Normalised pAUC on the test subjects of {directory}, at an FNMR of 0.05; lower is better:"]
-        lines += [
-            format_table([["errors of", *evaluation.comparators], *rows]),
-            *{f"  {e.note}" for e in entries if e.note},
-        ]
-    return "\n".join(lines)

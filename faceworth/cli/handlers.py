@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from faceworth.cli import formatting
+from faceworth.cli import evaluation_formatting, formatting
 from faceworth.cli.arguments import format_label_command
 from faceworth.schemas.options import parse_name_value_pairs
 
@@ -40,7 +40,7 @@ def handle_score(**keywords: Any) -> None:
 def handle_train(path: str, **options: Any) -> None:
     from faceworth.commands.train import train
 
-    print(formatting.format_training(train(out=path, **options)))
+    print(evaluation_formatting.format_training(train(out=path, **options)))
     print(f"Use it with `faceworth score PHOTOS --out DIR --model NAME={path}`.")
 
 
@@ -72,7 +72,7 @@ def handle_evaluate(
     )
     if json:
         write_evaluation_json(evaluation, json)
-    print(formatting.format_pauc_tables(evaluation))
+    print(evaluation_formatting.format_pauc_tables(evaluation))
 
 
 def handle_export(output_directory: str, path: str, **options: Any) -> None:
