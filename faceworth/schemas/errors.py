@@ -9,6 +9,10 @@ class StorageError(FaceworthError):
     """A file system operation failed, also after retries."""
 
 
+class AccessDeniedError(StorageError):
+    """An object store denied a request. Without the permission to list, that is also its answer for a missing key."""
+
+
 class CorruptFileError(FaceworthError):
     """A file of a run fails its checksum or cannot be parsed."""
 
