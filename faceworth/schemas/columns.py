@@ -14,8 +14,9 @@ STATUSES = ("ok", "no_face", "unreadable", "no_reference", "copy_of_reference")
 ROLES = ("probe", "reference")
 BANDS = ("deficient", "marginal", "adequate", "excellent")
 SPLITS = ("train", "validation", "test")
-FLAGS = ("wrong_subject", "weak_reference", "wrong_reference", "duplicate_subject")
-UNTRAINABLE_FLAGS = ("wrong_subject", "wrong_reference")  # Such a label does not describe its image.
+FLAGS = ("wrong_subject", "weak_reference", "wrong_reference", "duplicate_subject", "duplicate_image")
+IDENTITY_ERROR_FLAGS = ("wrong_subject", "wrong_reference")  # Such a label does not describe its image.
+UNTRAINABLE_FLAGS = (*IDENTITY_ERROR_FLAGS, "duplicate_image")
 MEASURES = ("yaw", "pitch", "roll", "eye_distance", "sharpness", "exposure", "asymmetry", "occlusion", "expression")
 
 EXTRA_PREFIX = "extra:"  # Of a manifest's pass-through columns, until the labels are written
@@ -87,9 +88,11 @@ def create_labels_schema(
             **{f"serfiq_on_top_{name}": pa.float64() for name in on_top_names},
             **{f"utility_score_{fusion}": pa.float64() for fusion in FUSIONS},
             "label": pa.int32(),
+            "pooled_label": pa.int32(),
             "band": pa.string(),
             "split": pa.string(),
             "flags": pa.list_(pa.string()),
+            "subject_similarity": pa.float64(),
             "resembles_dataset": pa.string(),
             "resembles_subject": pa.string(),
             **dict.fromkeys(MEASURES, pa.float32()),
@@ -138,13 +141,14 @@ def append_extra_fields(schema: pa.Schema, extra_fields: Iterable[pa.Field]) -> 
     return schema
 
 
-def find_slice_columns(requested_names: Iterable[str], extra_names: Iterable[str]) -> list[str]:
-    """Return the pass-through columns that `--slice` names, however it spells them. Raises FaceworthError."""
-    names = {normalize_column_name(name).removeprefix("input_"): name for name in extra_names}
+def find_slice_columns(requested_names: Iterable[str], column_names: Iterable[str]) -> list[str]:
+    """Return those of `column_names` that `--slice` names, however it spells them. Raises FaceworthError."""
+    names = {normalize_column_name(name).removeprefix("input_"): name for name in column_names}
     keys = {normalize_column_name(name).removeprefix("input_"): name for name in requested_names}
-    for key in keys.keys() - names.keys():
+    unknown_names = [name for key, name in keys.items() if key not in names]
+    if unknown_names:
         available = ", ".join(names.values()) or "none"
-        raise FaceworthError(f"--slice {keys[key]} is not among the manifest's pass-through columns: {available}")
+        raise FaceworthError(f"--slice {unknown_names[0]} is not a column of the labels or the manifest: {available}")
     return [names[key] for key in keys]
 
 

@@ -23,6 +23,7 @@ class Input:
     layout: str = "folders"
     selects_references: bool = False
     repeats_keys: bool = False  # In its shards, whose names then begin each sample_id
+    strips_enclosing_directory: bool = False  # From the names of an archive's members
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from faceworth.schemas.job import FACE_TABLE, QUALITY_PREFIX, ModelSpec
 from faceworth.schemas.run import FORMAT_VERSION, Run
 from faceworth.schemas.stages import CalibratedRun, LabelCounts, Plan, StageResult
 from faceworth.storage.embedding_store import open_embedding_store
-from faceworth.storage.work_directory import open_work_directory
+from faceworth.storage.work_directory import list_retained_files, open_work_directory
 
 _LIBRARIES = ("apache-beam", "numpy", "pyarrow", "torch", "openvino", "pillow", "facenet-pytorch")
 _COUNTED_VALUES = {
@@ -69,7 +69,7 @@ def create_run_record(run: StageResult, label_counts: LabelCounts) -> Run:
         },
         tables=plan.table_names,
         notes=list(plan.counts.notes),
-        checksums=open_work_directory(job).compute_checksums(job.options.command == "label"),
+        checksums=open_work_directory(job).compute_checksums(list_retained_files(job.options.command == "label")),
         models={
             spec.name.removeprefix(QUALITY_PREFIX): _describe_model(spec)
             | _describe_runtimes(plan, spec.name, "float32")

@@ -16,7 +16,8 @@ from faceworth.schemas.job import Job, Partition
 from faceworth.schemas.run import Run
 from faceworth.storage import filesystem, parquet_files
 
-RETAINED_FILES = ("parts.json", "references.parquet", "references.f32")  # Part of the storage format
+PARTITIONS_FILE = "parts.json"
+RETAINED_FILES = (PARTITIONS_FILE, "references.parquet", "references.f32")  # Part of the storage format
 
 
 class WorkFile(StrEnum):
@@ -88,10 +89,10 @@ class WorkDirectory:
         document = json.loads(filesystem.read_bytes(f"{self.path}/parts.json"))
         return [Partition.from_block_sizes(name, block_sizes) for name, _, block_sizes in document]
 
-    def compute_checksums(self, has_references: bool) -> dict[str, str]:
+    def compute_checksums(self, names: Iterable[str]) -> dict[str, str]:
         """Return the checksum of each retained file. Raises FileNotFoundError."""
         checksums = {}
-        for name in RETAINED_FILES if has_references else RETAINED_FILES[:1]:
+        for name in names:
             with filesystem.open_file(f"{self.path}/{name}") as file:
                 checksums[name] = hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[call-overload]
         return checksums
@@ -108,16 +109,27 @@ def open_work_directory(job: Job) -> WorkDirectory:
     return WorkDirectory(job.work_directory)
 
 
-def open_retained_files(output_directory: str, run: Run, required_by: str) -> WorkDirectory:
-    """Open a run's work directory. Raises FaceworthError, naming `required_by`, if it is missing or corrupt."""
+def open_retained_files(
+    output_directory: str, run: Run, required_by: str, names: Iterable[str] | None = None
+) -> WorkDirectory:
+    """Open a run's work directory, and verify the retained files `names`, or all.
+
+    Raises:
+        FaceworthError: If one is missing or corrupt. The message names `required_by`.
+    """
     work_directory = WorkDirectory(get_work_directory(output_directory, run.id))
     remedy = "rerun `faceworth label` to restore it"
     try:
-        checksums = work_directory.compute_checksums(run.has_labels)
+        checksums = work_directory.compute_checksums(names or list_retained_files(run.has_labels))
     except FileNotFoundError:
         raise FaceworthError(
             f"{required_by} requires {output_directory}/embeddings, which is missing; {remedy}"
         ) from None
-    for name, _ in run.checksums.items() - checksums.items():
-        raise CorruptFileError(f"{required_by} requires {work_directory.path}/{name}, which is corrupt; {remedy}")
+    for name, checksum in checksums.items():
+        if run.checksums.get(name, checksum) != checksum:
+            raise CorruptFileError(f"{required_by} requires {work_directory.path}/{name}, which is corrupt; {remedy}")
     return work_directory
+
+
+def list_retained_files(has_references: bool) -> tuple[str, ...]:
+    return RETAINED_FILES if has_references else (PARTITIONS_FILE,)

@@ -92,13 +92,26 @@ class _LazyValue:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.value: Any = None
+        self._users: weakref.WeakSet[object] = weakref.WeakSet()
+
+    def retain(self, user: object) -> None:
+        """Keep the value until `user` releases it. Idempotent."""
+        with self.lock:
+            self._users.add(user)
+
+    def release(self, user: object) -> None:
+        """Free the value if `user` was its last user."""
+        with self.lock:
+            self._users.discard(user)
+            if not self._users:
+                self.value = None
 
 
 class TaskFn(beam.DoFn):
     """A DoFn with progress, a latency metric, and one large value that its instances in a process share.
 
     Beam keeps alive only the last acquired `Shared` object. Each bundle therefore acquires an empty holder before it
-    loads the value, which frees the previous stage's: the centroids and the gallery are never in memory together.
+    loads the value, which frees the previous stage's. The last instance's `teardown` frees it too.
 
     Args:
         shared: The handle of the value. DoFns that run concurrently must use the same one.
@@ -115,6 +128,7 @@ class TaskFn(beam.DoFn):
 
     def start_bundle(self) -> None:
         self._holder: _LazyValue = self._shared.acquire(_LazyValue)
+        self._holder.retain(self)
         self._get_last_holder = weakref.ref(self._holder)
 
     def finish_bundle(self) -> None:
@@ -122,7 +136,7 @@ class TaskFn(beam.DoFn):
 
     def teardown(self) -> None:
         if holder := self._get_last_holder():
-            holder.value = None
+            holder.release(self)
 
     def load_shared[T](self, load: Callable[[], T]) -> T:
         """Return the result of `load`, calling it only if no instance in this process has done so."""

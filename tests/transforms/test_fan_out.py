@@ -4,6 +4,7 @@ from collections import Counter
 
 import apache_beam as beam
 import numpy as np
+from apache_beam.utils.shared import Shared
 
 from faceworth.schemas.stages import LabelCounts
 from faceworth.transforms.fan_out import DistributeTasks, MergeFn, TaskFn
@@ -38,3 +39,18 @@ def test_shared_value_is_loaded_once_and_freed_before_the_next_stage_loads():
     assert [reference() is None for reference in references] == [True, False]
     second_stage.teardown()
     assert references[1]() is None
+
+
+def test_teardown_of_one_instance_keeps_the_value_that_another_uses():
+    shared = Shared()
+    first, second = TaskFn(shared), TaskFn(shared)
+    for task_fn in (first, second):
+        task_fn.setup()
+        task_fn.start_bundle()
+    reference = weakref.ref(first.load_shared(lambda: np.zeros(1)))
+    first.finish_bundle()
+    first.teardown()
+    assert second.load_shared(lambda: np.ones(1)) is reference()
+    second.finish_bundle()
+    second.teardown()
+    assert reference() is None
