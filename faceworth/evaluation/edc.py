@@ -102,6 +102,11 @@ def compute_d_prime_curve(*, mated: Comparisons, non_mated: Comparisons) -> Curv
 def compute_eer_curve(*, mated: Comparisons, non_mated: Comparisons) -> Curve:
     """Return the equal error rate of the remaining pairs, with the threshold chosen again at each step."""
     min_ranks, discard_fractions = _find_grid_ranks(mated)
+    return Curve(discard_fractions, compute_eers(mated=mated, non_mated=non_mated, min_ranks=min_ranks))
+
+
+def compute_eers(*, mated: Comparisons, non_mated: Comparisons, min_ranks: np.ndarray) -> np.ndarray:
+    """Return the equal error rate of the pairs at or above each of `min_ranks`, which ascend from 0."""
     thresholds = np.unique(np.quantile(mated.scores, np.linspace(0, 1, _EER_THRESHOLDS) ** 2, method="lower"))
     bin_count, fractions_below = len(thresholds) + 1, []
     for pairs in (mated, non_mated):
@@ -112,7 +117,7 @@ def compute_eer_curve(*, mated: Comparisons, non_mated: Comparisons) -> Curve:
         counts = counts[::-1].cumsum(axis=0)[::-1].cumsum(axis=1)
         fractions_below.append(counts[:, :-1] / np.where(counts[:, -1:], counts[:, -1:], np.nan))
     fnmr, fmr = fractions_below[0], 1 - fractions_below[1]
-    return Curve(discard_fractions, ((fnmr + fmr) / 2)[np.arange(len(min_ranks)), np.abs(fnmr - fmr).argmin(axis=1)])
+    return ((fnmr + fmr) / 2)[np.arange(len(min_ranks)), np.abs(fnmr - fmr).argmin(axis=1)]
 
 
 def _sum_remaining(ranks: np.ndarray, weights: np.ndarray | None = None, min_length: int = 0) -> np.ndarray:
