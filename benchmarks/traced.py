@@ -62,7 +62,7 @@ def stub_gpu() -> None:
     """Replace the GPU by a device that returns constants at once. Everything on the host stays as it is."""
     import numpy as np
 
-    from faceworth.inference import config, engine
+    from faceworth.inference import engine, hardware
     from faceworth.inference.batches import take_rows
     from faceworth.inference.embedder import FaceEmbedder
 
@@ -79,7 +79,7 @@ def stub_gpu() -> None:
 
         return [SimpleNamespace(embedder=embedder, max_rows=256, max_bytes=256 << 20, embed_batches=embed_batches)]
 
-    config.list_gpus = engine.require_gpus = lambda: ["stub"]
+    hardware.list_gpus = engine.require_gpus = lambda: ["stub"]
     sys.modules["faceworth.inference.gpu_loading"] = SimpleNamespace(load_gpus=load_gpus, release_gpu_memory=int)
 
 

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from faceworth.inference.gpu_compatibility import validate_models_for_device
 from faceworth.inference.model_specs import requires_images, resolve_models
 from faceworth.inference.weights_staging import stage_weights
 from faceworth.readers.alignment import has_aligned_size
@@ -74,6 +75,7 @@ def create_job(options: Options) -> Job:
     columns = [name for source in manifests for name in read_manifest_columns(source, options)]
     has_only_crops = options.aligned != "no" and all(map(_has_only_crops, job.inputs))
     job = resolve_models(job, columns, has_only_crops=has_only_crops)
+    validate_models_for_device(job)
     if options.calibration:
         CalibrationRun(options.calibration).validate_job(job)
     return job
@@ -103,7 +105,10 @@ def _has_only_crops(source: Input) -> bool:
 
 def _create_pcollection_job(options: Options, dataset: str) -> Job:
     job = _create_unresolved_job(options, (Input(dataset, filesystem.normalize_path("."), "manifest", ""),))
-    return resolve_models(job) if requires_images(options) else job
+    if requires_images(options):
+        job = resolve_models(job)
+        validate_models_for_device(job)
+    return job
 
 
 def _create_unresolved_job(options: Options, inputs: tuple[Input, ...]) -> Job:

@@ -38,11 +38,13 @@ def _add_null_serfiq(embeddings: Array) -> tuple[Array, Array]:
 class NeuralComparator:
     """A backbone and its SER-FIQ head. `upload` moves an array to the backbone's device."""
 
+    is_capturable = True
+
     def __init__(
         self, spec: ModelSpec, network: Network, config: InferenceConfig, upload: Callable[[np.ndarray], Array]
     ) -> None:
         self._spec, self._network = spec, network
-        self.runtime, self.is_capturable = network.runtime, network.is_capturable
+        self.runtime = network.runtime
         self._head: Callable[[Array], tuple[Array, Array]] = _add_null_serfiq
         if layer := network.last_layer:
             pass_precision = "float16" if network.runtime.precision == "float16" else "float32"
@@ -63,10 +65,11 @@ class QualityModel:
     """A model from `train`, which runs and is stored as a comparator: its score / 100 takes the place of SER-FIQ."""
 
     dimension = 1
+    is_capturable = True
 
     def __init__(self, spec: ModelSpec, network: Network) -> None:
         self._spec, self._network = spec, network
-        self.runtime, self.is_capturable = network.runtime, network.is_capturable
+        self.runtime = network.runtime
 
     def embed_faces(self, pyramids: Pyramids, faces: Array) -> tuple[Array, Array]:
         (scores,) = self._network.run(crop_faces(self._spec, pyramids, faces, self._network.side))

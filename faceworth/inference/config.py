@@ -3,7 +3,7 @@
 import platform
 from collections.abc import Sequence
 
-from faceworth.inference.hardware import list_gpus, require_gpus
+from faceworth.inference.hardware import select_gpus
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.fingerprints import compute_embedding_table_fingerprint, compute_face_table_fingerprint
 from faceworth.schemas.job import FACE_TABLE, InferenceConfig, Job, ModelSpec, NumberFormat
@@ -17,8 +17,7 @@ MIN_IMAGES_FOR_INT8 = 1000  # For fewer, checking a model takes longer than int8
 def select_inference_config(options: Options, comparators: Sequence[ModelSpec], image_count: int) -> InferenceConfig:
     """Resolve `auto` for this machine. The first int8 check of a model takes up to a minute."""
     # With --gpu, this worker may have none, because only those of the embedding stage do.
-    is_requested = options.device == "cuda" and bool(options.gpu or require_gpus())
-    if is_requested or (options.device == "auto" and list_gpus()):
+    if (options.device == "cuda" and options.gpu) or select_gpus(options.device):
         if options.precision == "int8":
             raise FaceworthError("--precision int8 runs only on a CPU; add --device cpu, or leave it out")
         gpu_precision: NumberFormat = "float16" if options.precision == "auto" else "float32"

@@ -34,12 +34,14 @@ class Detector(Protocol):
 class ScrfdDetector:
     """InsightFace's SCRFD. `load_network` is called once for each canvas side, and at once for CANVAS_SIDE."""
 
+    is_capturable = True
+
     def __init__(self, load_network: Callable[[int], Network], upload: Callable[[np.ndarray], Array]) -> None:
         self._load_network, self._upload = load_network, upload
         self._networks_by_side: dict[int, tuple[Network, Array]] = {}
         self._lock = threading.Lock()
         network, _ = self._get_network(CANVAS_SIDE)
-        self.runtime, self.is_capturable = network.runtime, network.is_capturable
+        self.runtime = network.runtime
 
     def detect_faces(self, canvases: Array) -> tuple[Array, Array]:
         xp, (network, anchors) = array_namespace(canvases), self._get_network(canvases.shape[1])

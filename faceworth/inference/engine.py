@@ -17,7 +17,7 @@ import numpy as np
 
 from faceworth.inference.backends.network import Network
 from faceworth.inference.batcher import Batcher
-from faceworth.inference.batches import FaceResults, ImageBatch, put_rows
+from faceworth.inference.batches import FaceResults, ImageBatch, create_results, put_rows
 from faceworth.inference.blas_limit import SharedBlasLimit
 from faceworth.inference.embedder import FaceEmbedder, load_embedder
 from faceworth.inference.hardware import get_cpu_count, require_gpus
@@ -25,7 +25,7 @@ from faceworth.inference.loader import ImageLoader, ImageReader, LoadedImages
 from faceworth.inference.search import ImageTask, create_follow_up
 from faceworth.inference.slots import Slot, start_process_slots
 from faceworth.schemas.errors import FaceworthError
-from faceworth.schemas.job import InferenceConfig, ModelSpec
+from faceworth.schemas.job import InferenceConfig, ModelSpec, Runtime
 
 _MAX_CHUNK_ROWS, _CHUNK_ROW_MULTIPLE = 64, 8
 _UNRESERVED_BYTES = 64 << 20  # What a slot may use to decode one image without waiting for the budget
@@ -74,20 +74,28 @@ class EmbeddingEngine:
 
     def __init__(
         self,
-        embedder: FaceEmbedder,
+        list_embedders: Callable[[], Sequence[FaceEmbedder]],
         embed_batch: Callable[[ImageBatch], FaceResults],
         loader: ImageLoader,
         slots: Sequence[Slot],
         resources: ExitStack,
     ) -> None:
-        self.dimensions, self.runtimes, self.slot_count = embedder.dimensions, embedder.runtimes, len(slots)
-        self._create_results, self._embed_batch, self._loader = embedder.create_results, embed_batch, loader
-        self._budget, self._blas_limit = MemoryBudget(_MEMORY_BUDGET_BYTES), SharedBlasLimit()
+        self.dimensions = list_embedders()[0].dimensions
+        self.slot_count = len(slots)
+        self._list_embedders = list_embedders
+        self._embed_batch = embed_batch
+        self._loader = loader
+        self._budget = MemoryBudget(_MEMORY_BUDGET_BYTES)
+        self._blas_limit = SharedBlasLimit()
         self._free_slots: queue.SimpleQueue[Slot] = queue.SimpleQueue()
         for slot in slots:
             self._free_slots.put(slot)
         self._pool = ThreadPoolExecutor(len(slots), "faceworth-chunks")
         resources.callback(self._pool.shutdown, cancel_futures=True)
+
+    def list_runtimes(self) -> set[tuple[str, Runtime]]:
+        """Return each table's name with its current runtime on each device. A GPU's changes when it falls back."""
+        return {item for embedder in self._list_embedders() for item in embedder.runtimes.items()}
 
     def compute_digests(self, tasks: Sequence[ImageTask]) -> list[int | None]:
         """Return the digest of each file, or None where it cannot be read."""
@@ -108,7 +116,7 @@ class EmbeddingEngine:
         names: frozenset[str],
         on_progress: Callable[[int], object],
     ) -> EmbeddedImages:
-        output = EmbeddedImages(self._create_results(len(tasks)), [None] * len(tasks))
+        output = EmbeddedImages(create_results(len(tasks), list(self.dimensions.values())), [None] * len(tasks))
         pending = list(enumerate(tasks))
         run_chunk = partial(self._run_chunk, loader, names, output, on_progress)
         while pending:
@@ -196,23 +204,44 @@ def start_engine(
 ) -> EmbeddingEngine:
     """Load the models on the CPU, or on every GPU. Closing `resources` stops the engine and frees the devices."""
     loader = ImageLoader(read_images, has_detector=detector.kind != "none")
-    if config.device == "cpu":
-        from faceworth.inference.cpu_loading import load_cpu_embedder  # A GPU worker needs no OpenVINO.
-
-        embedder = load_cpu_embedder(config, detector, comparators)
-        embed_batch, slots = embedder.embed_batch, [Slot() for _ in range(get_cpu_count() + 1)]
-    else:
-        gpus = require_gpus()
-        slots = _start_gpu_slots(loader, len(gpus), resources)
-        from faceworth.inference.gpu_loading import load_gpus
-
-        devices = load_gpus(gpus, config, detector, comparators, [slot.pixels for slot in slots], resources)
-        batcher = Batcher(devices)
-        resources.callback(batcher.close)
-        embedder, embed_batch = devices[0].embedder, batcher.embed_batch
-    for name, runtime in embedder.runtimes.items():
+    start_on_device = _start_cpu_engine if config.device == "cpu" else _start_gpu_engine
+    engine = start_on_device(config, detector, comparators, loader, resources)
+    for name, runtime in engine.list_runtimes():
         _logger.info("process %d loaded %s on %s: %s", os.getpid(), name, config.device, runtime)
-    return EmbeddingEngine(embedder, embed_batch, loader, slots, resources)
+    return engine
+
+
+def _start_cpu_engine(
+    config: InferenceConfig,
+    detector: ModelSpec,
+    comparators: Sequence[ModelSpec],
+    loader: ImageLoader,
+    resources: ExitStack,
+) -> EmbeddingEngine:
+    from faceworth.inference.cpu_loading import load_cpu_embedder  # A GPU worker needs no OpenVINO.
+
+    embedder = load_cpu_embedder(config, detector, comparators)
+    slots = [Slot() for _ in range(get_cpu_count() + 1)]
+    return EmbeddingEngine(lambda: [embedder], embedder.embed_batch, loader, slots, resources)
+
+
+def _start_gpu_engine(
+    config: InferenceConfig,
+    detector: ModelSpec,
+    comparators: Sequence[ModelSpec],
+    loader: ImageLoader,
+    resources: ExitStack,
+) -> EmbeddingEngine:
+    gpus = require_gpus()
+    slots = _start_gpu_slots(loader, len(gpus), resources)  # The processes start while the models load.
+    from faceworth.inference.gpu_loading import load_gpus
+
+    devices = load_gpus(gpus, config, detector, comparators, [slot.pixels for slot in slots], resources)
+    batcher = Batcher(devices)
+    resources.callback(batcher.close)
+    return EmbeddingEngine(
+        lambda: [device.embedder for device in devices], batcher.embed_batch, loader, slots, resources
+    )
 
 
 def detect_faces(detector: ModelSpec, tasks: Sequence[ImageTask], read_images: ImageReader) -> np.ndarray:
@@ -226,9 +255,8 @@ def detect_faces(detector: ModelSpec, tasks: Sequence[ImageTask], read_images: I
     embedder = load_embedder(InferenceConfig("cpu", "float32"), detector, (), load_network)
     with ExitStack() as resources:
         loader = ImageLoader(read_images, has_detector=detector.kind != "none")
-        results = (
-            EmbeddingEngine(embedder, embedder.embed_batch, loader, [Slot()], resources).embed_images(tasks, ()).results
-        )
+        engine = EmbeddingEngine(lambda: [embedder], embedder.embed_batch, loader, [Slot()], resources)
+        results = engine.embed_images(tasks, ()).results
     return np.where(results.is_complete[:, None], results.faces, np.nan)
 
 

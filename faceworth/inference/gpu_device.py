@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,21 +32,18 @@ class GpuDevice:
     def __init__(
         self, embedder: FaceEmbedder, device: str, resampler: Resampler, batch_size: int, *, captures: bool
     ) -> None:
-        self.embedder, self.max_rows, self.max_bytes = (
-            embedder,
-            batch_size,
-            max(batch_size * _BYTES_PER_ROW, SLOT_BYTES),
-        )
-        self._device, self._module = torch.device(device), torch.get_device_module(device)
+        self.embedder = embedder
+        self.max_rows = batch_size
+        self.max_bytes = max(batch_size * _BYTES_PER_ROW, SLOT_BYTES)
+        self._device = torch.device(device)
+        self._module = torch.get_device_module(device)
         self._requests = map_arrays(self._upload, create_requests(batch_size))
         self._results = map_arrays(self._upload, embedder.create_results(batch_size))
         pixels = torch.zeros(self.max_bytes, dtype=torch.uint8, device=device)
         self._pyramids = Pyramids(pixels, self._requests.levels, resampler)
-        self._compute_stream, self._lock, self._thread_state = (
-            self._create_stream(),
-            threading.Lock(),
-            threading.local(),
-        )
+        self._compute_stream = self._create_stream()
+        self._lock = threading.Lock()
+        self._thread_state = threading.local()
         self.graphs: dict[str, Callable[[], None]] = {}
         self._module.synchronize(self._device)
         with self._module.stream(self._compute_stream):
@@ -54,13 +52,20 @@ class GpuDevice:
                 run = partial(stage.run, self._pyramids, self._requests, self._results)
                 run()  # Compiles and plans, which a capture must not do, and fails here if memory is short.
                 if captures and stage.is_capturable:
-                    graph = torch.cuda.CUDAGraph()
-                    with torch.cuda.graph(
-                        graph, pool=memory_pool, stream=self._compute_stream, capture_error_mode="thread_local"
-                    ):
-                        run()
-                    self.graphs[stage.name] = graph.replay
+                    self.graphs[stage.name] = self._capture_graph(run, memory_pool)
         self._module.synchronize(self._device)
+
+    def embed_in_slices(self, batches: Sequence[ImageBatch]) -> FaceResults:
+        """Return the rows of all `batches`, which may exceed `max_rows` and `max_bytes`."""
+        row_count = sum(len(batch.requests.levels) for batch in batches)
+        if row_count <= self.max_rows and sum(len(batch.pixels) for batch in batches) <= self.max_bytes:
+            return self.embed_batches(batches)
+        slices = [
+            batch._replace(requests=take_rows(batch.requests, slice(start, start + self.max_rows)))
+            for batch in batches
+            for start in range(0, len(batch.requests.levels), self.max_rows)
+        ]
+        return concatenate_batches([self.embed_batches([batch]) for batch in slices])
 
     def embed_batches(self, batches: Sequence[ImageBatch]) -> FaceResults:
         """Return the rows of all `batches`. Their upload overlaps with another thread's computation."""
@@ -95,6 +100,13 @@ class GpuDevice:
             event.record(self._compute_stream)
         event.synchronize()  # The staged tensors are in use until here.
         return map_arrays(torch.Tensor.numpy, results)
+
+    def _capture_graph(self, run: Callable[[], None], memory_pool: Any) -> Callable[[], None]:
+        """Return a function that replays the kernels of `run`."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=memory_pool, stream=self._compute_stream, capture_error_mode="thread_local"):
+            run()
+        return graph.replay
 
     def _upload(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self._device, non_blocking=True)

@@ -2,38 +2,31 @@
 
 import gc
 import logging
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 
 import numpy as np
 import torch
 
-from faceworth.imaging.degradations import PORTRAIT_SIDE
 from faceworth.imaging.pyramid import Resampler
-from faceworth.imaging.sample_faces import build_pyramids, load_sample_faces
 from faceworth.inference.backends.fusion import Epilogue
-from faceworth.inference.backends.network import Network
+from faceworth.inference.backends.network import Network, summarize_error
 from faceworth.inference.backends.onnx_graph import load_graph
-from faceworth.inference.backends.onnxruntime_network import load_onnxruntime_network
 from faceworth.inference.backends.torch_network import load_torch_network
 from faceworth.inference.backends.torch_resampling import resample_with_torch
-from faceworth.inference.batches import FaceResults, ImageBatch, create_requests, put_rows, take_rows
 from faceworth.inference.embedder import load_embedder
+from faceworth.inference.gpu_check import GpuCheck
 from faceworth.inference.gpu_device import GpuDevice
+from faceworth.inference.gpu_fallback import FallbackDevice, OverflowRepair
 from faceworth.inference.search import CANVAS_SIDE
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import InferenceConfig, ModelSpec, NumberFormat
 
 BATCH_SIZE = 256
 _LARGE_CANVAS_PIXELS_PER_ROW = 12_800  # Few images need a large canvas: batches of 8 at 640, and of 2 at 1280
-_CHECK_FACE_COUNT = 5
-_MAX_FACE_ERROR = 1.0  # Pixels of the canvas
-_MAX_EMBEDDING_ERROR = 0.03  # Euclidean, between unit vectors
-_MAX_SERFIQ_ERROR = 0.005
+_REGISTER_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
 _logger = logging.getLogger(__name__)
 
@@ -41,63 +34,31 @@ _logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class GpuMode:
     precision: NumberFormat
-    uses_triton: bool
-    captures: bool
+    uses_triton: bool = False
+    captures: bool = False
 
 
-class CheckedDevice:
-    """A GpuDevice whose rows are computed again in float32 where they overflow."""
-
-    def __init__(self, device: GpuDevice, load_float32_device: Callable[[], GpuDevice]) -> None:
-        self.embedder, self.max_rows, self.max_bytes = device.embedder, device.max_rows, device.max_bytes
-        self._device, self._get_float32_device, self._lock = device, cache(load_float32_device), threading.Lock()
-
-    def embed_batches(self, batches: Sequence[ImageBatch]) -> FaceResults:
-        results = self._device.embed_batches(batches)
-        if not results.is_finite.all():
-            rows = [(batch, row) for batch in batches for row in range(len(batch.requests.levels))]
-            with self._lock:
-                for index in np.flatnonzero(~results.is_finite):
-                    batch, row = rows[index]
-                    image = batch._replace(requests=take_rows(batch.requests, slice(row, row + 1)))
-                    put_rows(results, slice(index, index + 1), self._get_float32_device().embed_batches([image]))
-        return results
+def list_gpu_modes(precision: NumberFormat, device: str) -> list[GpuMode]:
+    """Return the modes to try, the fastest first. Only the first captures, which needs the GPU to itself."""
+    is_cuda = device.startswith("cuda")
+    return list(dict.fromkeys([GpuMode(precision, is_cuda, is_cuda), GpuMode(precision), GpuMode("float32")]))
 
 
 class GpuLoader:
     """Loads the same models on any number of GPUs, one after the other."""
 
     def __init__(self, config: InferenceConfig, detector: ModelSpec, comparators: Sequence[ModelSpec]) -> None:
-        self._config, self._detector, self._comparators = config, detector, comparators
+        self._config = config
+        self._detector = detector
+        self._comparators = comparators
         self._graphs = {spec: load_graph(spec) for spec in (detector, *comparators) if spec.path}
-        self._check_batch = _create_check_batch(detector, comparators)
-        pool = ThreadPoolExecutor(1)  # The reference is computed while torch loads.
-        self._expected = pool.submit(self._compute_reference)
-        pool.shutdown(wait=False)
+        self._check = GpuCheck(config, detector, comparators, self._graphs)
 
-    def load_checked_device(self, device: str) -> CheckedDevice:
+    def load_checked_device(self, device: str) -> FallbackDevice:
         """Raises FaceworthError if no mode both runs and agrees with the reference."""
-        precision, is_cuda = self._config.precision, device.startswith("cuda")
-        modes = [
-            GpuMode(precision, is_cuda, is_cuda),
-            GpuMode(precision, False, False),
-            GpuMode("float32", False, False),
-        ]
-        failure = ""
-        for mode in dict.fromkeys(modes):
-            if failure:
-                _logger.warning("%s falls back to unfused %s, which is slower: %s", device, mode.precision, failure)
-            try:
-                loaded = self._load_largest_device(device, mode)
-            except FaceworthError:
-                raise
-            except Exception as error:  # Triton and graph capture fail in many ways, such as without a C compiler.
-                failure = f"{type(error).__name__}: {error}"
-                continue
-            checked = CheckedDevice(loaded, lambda: self.load_device(device, modes[-1], 1))
-            if not (failure := self._find_mismatch(checked)):
-                return checked
-        raise FaceworthError(f"the models do not run correctly on {device} ({failure}); try --device cpu")
+        modes = iter(list_gpu_modes(self._config.precision, device))
+        repair = OverflowRepair(partial(self.load_device, device, GpuMode("float32"), 1))
+        return FallbackDevice(partial(self._load_next_mode, device, modes, repair), repair)
 
     def load_device(self, device: str, mode: GpuMode, batch_size: int) -> GpuDevice:
         """Load without a check."""
@@ -106,7 +67,8 @@ class GpuLoader:
         if mode.uses_triton:
             from faceworth.inference.backends import kernels
 
-            resampler, epilogue = kernels.resample_with_triton, kernels.apply_epilogue
+            resampler = kernels.resample_with_triton
+            epilogue = kernels.apply_epilogue
 
         def load_network(spec: ModelSpec, side: int) -> Network:
             size = batch_size if side <= CANVAS_SIDE else max(batch_size * _LARGE_CANVAS_PIXELS_PER_ROW // side**2, 1)
@@ -126,45 +88,34 @@ class GpuLoader:
             embedder = load_embedder(self._config, self._detector, self._comparators, load_network, device, upload)
             return GpuDevice(embedder, device, resampler, batch_size, captures=mode.captures)
 
-    def _load_largest_device(self, device: str, mode: GpuMode) -> GpuDevice:
+    def _load_next_mode(self, device: str, modes: Iterator[GpuMode], repair: OverflowRepair, failure: str) -> GpuDevice:
+        """Consume `modes` up to the first that passes the check. `failure` is that of the previous mode, if any."""
+        for mode in modes:
+            if failure:
+                _logger.warning("%s falls back to unfused %s, which is slower: %s", device, mode.precision, failure)
+                release_gpu_memory()
+            try:
+                return self._load_largest_device(device, mode, repair)
+            except FaceworthError:
+                raise
+            except Exception as error:  # Triton, cuDNN and graph capture fail in many ways.
+                failure = summarize_error(error)
+        raise FaceworthError(f"the models do not run correctly on {device} ({failure}); try --device cpu")
+
+    def _load_largest_device(self, device: str, mode: GpuMode, repair: OverflowRepair) -> GpuDevice:
         batch_size = BATCH_SIZE
         while batch_size:
             try:
-                return self.load_device(device, mode, batch_size)
+                return self._load_and_check(device, mode, batch_size, repair)
             except torch.OutOfMemoryError:
                 batch_size //= 2
             release_gpu_memory()
         raise FaceworthError(f"{device} has too little free memory for one image")
 
-    def _compute_reference(self) -> FaceResults:
-        def load_network(spec: ModelSpec, side: int) -> Network:
-            return load_onnxruntime_network(self._graphs[spec], side)
-
-        embedder = load_embedder(self._config, self._detector, self._comparators, load_network)
-        return embedder.embed_batch(self._check_batch)
-
-    def _find_mismatch(self, device: CheckedDevice) -> str:
-        """Return a description of how `device` differs from the reference, or an empty string."""
-        batch, expected = self._check_batch, self._expected.result()
-        actual = device.embedder.create_results(len(expected.faces))
-        for start in range(0, len(expected.faces), device.max_rows):
-            rows = slice(start, start + device.max_rows)
-            put_rows(actual, rows, device.embed_batches([batch._replace(requests=take_rows(batch.requests, rows))]))
-        is_given = np.isnan(batch.requests.windows[:, 0])  # Embeddings are compared on identical faces.
-        face_errors = np.abs(np.nan_to_num(actual.faces) - np.nan_to_num(expected.faces)).max(axis=1)
-        differences = {
-            # The median, because rounding can swap two anchors of equal confidence, which moves a face by pixels.
-            "faces": (np.median(face_errors[~is_given]) if not is_given.all() else 0, _MAX_FACE_ERROR),
-            "embeddings": (
-                np.linalg.norm(actual.embeddings - expected.embeddings, axis=1)[is_given & expected.is_finite],
-                _MAX_EMBEDDING_ERROR * len(self._comparators) ** 0.5,
-            ),
-            "SER-FIQ": ((np.nan_to_num(actual.serfiq) - np.nan_to_num(expected.serfiq))[is_given], _MAX_SERFIQ_ERROR),
-        }
-        for name, (difference, limit) in differences.items():
-            if not (error := np.max(np.abs(difference), initial=0)) <= limit:
-                return f"{name} differ from float32 on a CPU by {error:.3g}, where the limit is {limit:.3g}"
-        return ""
+    def _load_and_check(self, device: str, mode: GpuMode, batch_size: int, repair: OverflowRepair) -> GpuDevice:
+        loaded = self.load_device(device, mode, batch_size)
+        self._check.validate_device(partial(repair.embed_batches, loaded))
+        return loaded
 
 
 def load_gpus(
@@ -174,7 +125,7 @@ def load_gpus(
     comparators: Sequence[ModelSpec],
     host_buffers: Sequence[np.ndarray],
     resources: ExitStack,
-) -> list[CheckedDevice]:
+) -> list[FallbackDevice]:
     """Load and capture all networks, and page-lock `host_buffers` until `resources` closes."""
     resources.callback(release_gpu_memory)
     loader = GpuLoader(config, detector, comparators)
@@ -184,20 +135,11 @@ def load_gpus(
     return devices
 
 
-def _create_check_batch(detector: ModelSpec, comparators: Sequence[ModelSpec]) -> ImageBatch:
-    """Return sample portraits with their faces given, followed by the same portraits to detect in."""
-    pyramids, faces = build_pyramids(load_sample_faces()[:_CHECK_FACE_COUNT])
-    copy_count = 1 if detector.kind == "none" else 2
-    requests = create_requests(copy_count * len(faces))
-    requests.levels[:], requests.image_sizes[:] = np.tile(pyramids.levels, (copy_count, 1, 1)), PORTRAIT_SIDE
-    requests.faces[: len(faces)], requests.windows[len(faces) :] = faces, (0, 0, PORTRAIT_SIDE, PORTRAIT_SIDE)
-    return ImageBatch(pyramids.pixels, requests, CANVAS_SIDE, frozenset(spec.name for spec in comparators))
-
-
 def _pin_buffers(buffers: Sequence[np.ndarray], resources: ExitStack) -> None:
-    runtime, is_portable = torch.cuda.cudart(), 1
+    runtime = torch.cuda.cudart()
     for pixels in buffers:
-        if status := int(runtime.cudaHostRegister(pixels.ctypes.data, pixels.nbytes, is_portable)):
+        status = int(runtime.cudaHostRegister(pixels.ctypes.data, pixels.nbytes, _REGISTER_FOR_ALL_DEVICES))
+        if status:
             _logger.warning("uploads are slower, because host memory cannot be page-locked (CUDA error %d)", status)
             with suppress(RuntimeError):  # Clears the error, which this thread's next kernel launch would raise.
                 torch.zeros(1, device="cuda").add_(1)

@@ -158,7 +158,7 @@ class BlockEmbedder:
             and not samples["landmarks"][0].is_valid
         ):
             _validate_aligned_sizes(samples, embedded)
-        for table, runtime in self._engine.runtimes.items():
+        for table, runtime in self._engine.list_runtimes():
             if table in names or (table == FACE_TABLE and is_new.any()):
                 self._record_runtime(table, runtime)
 

@@ -5,7 +5,9 @@ from contextlib import ExitStack
 import numpy as np
 import onnx
 import pytest
+import torch
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.synthetic import write_network
 from faceworth.inference.backends.onnx_graph import load_graph
@@ -20,6 +22,21 @@ from faceworth.schemas.job import InferenceConfig, ModelSpec
 
 TORCH_DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)]
 FLOAT32 = InferenceConfig("cpu", "float32")
+
+
+class HostTensorDetector(TorchDispatchMode):
+    """A meta tensor has no values, so reading one raises. Any tensor on another device would be an upload."""
+
+    def __init__(self):
+        super().__init__()
+        self.operators = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        tensors = [value for value in torch.utils._pytree.tree_leaves((args, result)) if torch.is_tensor(value)]
+        assert all(tensor.is_meta for tensor in tensors) and "lift_fresh" not in str(operator), operator
+        self.operators.append(operator)
+        return result
 
 
 def create_spec(path, kind=None, dropout=0.4, name="x"):
@@ -48,5 +65,5 @@ def embed_with_onnxruntime(tasks, detector, comparators):
     )
     with ExitStack() as resources:
         loader = ImageLoader(read_images, detector.kind != "none")
-        engine = EmbeddingEngine(embedder, embedder.embed_batch, loader, [Slot()], resources)
+        engine = EmbeddingEngine(lambda: [embedder], embedder.embed_batch, loader, [Slot()], resources)
         return engine.embed_images(tasks, embedder.dimensions)

@@ -3,28 +3,24 @@
 from contextlib import ExitStack
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from PIL import Image
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.synthetic import SIDE, write_crops, write_network
-from faceworth import FaceworthError
+from benchmarks.synthetic import write_crops, write_network
 from faceworth.imaging.pyramid import Pyramids
 from faceworth.inference import gpu_loading
-from faceworth.inference.backends import torch_network
 from faceworth.inference.backends.network import LinearLayer, Network
 from faceworth.inference.backends.torch_resampling import resample_with_torch
 from faceworth.inference.batches import create_requests, map_arrays
 from faceworth.inference.embedder import load_embedder
 from faceworth.inference.engine import start_engine
-from faceworth.inference.gpu_loading import GpuLoader
 from faceworth.inference.search import CANVAS_SIDE, ImageTask
 from faceworth.readers.images import read_images
 from faceworth.schemas.job import NO_DETECTOR, InferenceConfig, ModelSpec, Runtime
 from tests.inference.helpers import (
     TORCH_DEVICES,
+    HostTensorDetector,
     create_spec,
     embed_with_onnxruntime,
     write_scaled_network,
@@ -41,7 +37,7 @@ def embed_on_device(monkeypatch):
         monkeypatch.setattr("faceworth.inference.engine.require_gpus", lambda: [device])
         with ExitStack() as resources:
             engine = start_engine(config, detector, comparators, read_images, resources)
-            return engine.embed_images(tasks, engine.dimensions), set(engine.runtimes.values())
+            return engine.embed_images(tasks, engine.dimensions), {runtime for _, runtime in engine.list_runtimes()}
 
     return embed
 
@@ -97,112 +93,35 @@ def test_float16_equals_float32(embed_on_device, crop_tasks, tmp_path, device, f
     np.testing.assert_allclose(embedded.results.serfiq, expected.serfiq, atol=0.002)
 
 
-def test_mode_that_differs_from_the_reference_is_not_used(tmp_path, monkeypatch, caplog):
-    build_module, wrong_types = torch_network.build_module, {torch.float16}
-
-    def build_wrong_module(model, example, epilogue):
-        module = build_module(model, example, epilogue)
-        if example.dtype in wrong_types:
-            next(module.parameters())[0] *= 1.5
-        return module
-
-    monkeypatch.setattr(torch_network, "build_module", build_wrong_module)
-    loader = GpuLoader(FLOAT16, NO_DETECTOR, [create_spec(write_network(tmp_path / "x.onnx"))])
-    assert loader.load_checked_device("cpu").embedder.runtimes == {"x": Runtime("torch", "float32")}
-    assert "embeddings differ" in caplog.text
-    wrong_types.add(torch.float32)
-    with pytest.raises(FaceworthError, match="embeddings differ.*--device cpu"):
-        loader.load_checked_device("cpu")
-
-
-def test_out_of_memory_halves_the_batch(tmp_path, monkeypatch):
-    convolve, max_rows = torch.conv2d, 6
-
-    def convolve_within_limit(images, *operands):
-        if len(images) > max_rows:
-            raise torch.OutOfMemoryError
-        return convolve(images, *operands)
-
-    monkeypatch.setattr(torch.nn.functional, "conv2d", convolve_within_limit)
-    loader = GpuLoader(FLOAT16, NO_DETECTOR, [create_spec(write_network(tmp_path / "x.onnx"))])
-    assert loader.load_checked_device("cpu").max_rows == 4
-    max_rows = 0
-    with pytest.raises(FaceworthError, match="too little free memory"):
-        loader.load_checked_device("cpu")
-
-
-def write_network_with_node(path, node):
-    model = onnx.load(write_network(path))
-    model.graph.node[0].output[0] = "convolved"
-    model.graph.node.insert(1, node)
-    for name, value in {"start": 0, "end": SIDE, "axis": 2}.items():
-        model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([value]), name))
-    onnx.save(model, path)
-    return create_spec(path)
-
-
 @pytest.mark.parametrize("device", TORCH_DEVICES)
-def test_stages_that_synchronise_run_without_capture(embed_on_device, crop_tasks, tmp_path, device, caplog):
-    node = onnx.helper.make_node("Slice", ["convolved", "start", "end", "axis"], ["features"])
-    comparators = [write_network_with_node(tmp_path / "x.onnx", node), ModelSpec("hog", "hog")]
+def test_stage_that_synchronises_runs_without_capture(embed_on_device, crop_tasks, tmp_path, device, caplog):
+    comparators = [create_spec(write_network(tmp_path / "x.onnx")), ModelSpec("hog", "hog")]
     expected = embed_with_onnxruntime(crop_tasks, NO_DETECTOR, comparators).results
     embedded, _ = embed_on_device(crop_tasks, device, FLOAT32, NO_DETECTOR, comparators)
     assert "falls back" not in caplog.text
     assert np.abs((embedded.results.embeddings * expected.embeddings).sum(axis=1) - 2).max() < 0.02
 
 
-def test_unsupported_operator_is_named(tmp_path):
-    spec = write_network_with_node(tmp_path / "x.onnx", onnx.helper.make_node("Hardmax", ["convolved"], ["features"]))
-    with pytest.raises(FaceworthError, match="Hardmax.*--device cpu"):
-        GpuLoader(FLOAT32, NO_DETECTOR, [spec]).load_checked_device("cpu")
-
-
 @pytest.mark.parametrize("method", ["sampled", "expected"])
 def test_capturable_stages_never_touch_host_memory(method):
-    """A meta tensor has no values, so reading one raises. Any tensor on another device would be an upload."""
-
-    class HostTensorDetector(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            result = operator(*args, **kwargs or {})
-            tensors = [value for value in torch.utils._pytree.tree_leaves((args, result)) if torch.is_tensor(value)]
-            assert all(tensor.is_meta for tensor in tensors) and "lift_fresh" not in str(operator), operator
-            operators.append(operator)
-            return result
-
     def load_network(spec, side):
         anchor_counts = [2 * (side // stride) ** 2 for stride in (8, 16, 32)]
         sizes = [count * columns for columns in (1, 4, 10) for count in anchor_counts] if side else [32]
         layer = LinearLayer(np.ones((32, 8), np.float32), np.ones(8, np.float32))
         runtime = Runtime("torch", "float16")
-        return Network(lambda x: [x.new_zeros(len(x), n).float() for n in sizes], 112, runtime, layer, True)
+        return Network(lambda x: [x.new_zeros(len(x), n).float() for n in sizes], 112, runtime, layer)
 
     def upload(array):
         return torch.from_numpy(array).to("meta")
 
-    comparators, operators = [ModelSpec(kind, kind, "file", dropout=0.4) for kind in ("onnx", "facenet")], []
+    comparators = [ModelSpec(kind, kind, "file", dropout=0.4) for kind in ("onnx", "facenet")]
     config = InferenceConfig("cuda", "float16", method)
     embedder = load_embedder(config, ModelSpec("detector", "scrfd"), comparators, load_network, "meta", upload)
     requests, results = map_arrays(upload, create_requests(4)), map_arrays(upload, embedder.create_results(4))
     pyramids = Pyramids(upload(np.zeros(99, np.uint8)), requests.levels, resample_with_torch)
     stages = list(embedder.list_stages(True, CANVAS_SIDE, embedder.dimensions))
-    with HostTensorDetector():
+    with HostTensorDetector() as detector:
         for stage in stages:
             stage.run(pyramids, requests, results)
     assert [stage.is_capturable for stage in stages] == [True] * 5
-    assert len(operators) > 100
-
-
-def test_detector_that_differs_from_the_reference_is_not_used(real_models, monkeypatch):
-    build_module = torch_network.build_module
-
-    def build_shifted_module(model, example, epilogue):
-        module = build_module(model, example, epilogue)
-        forward = module.forward
-        module.forward = lambda pixels: forward(pixels.roll(3, dims=3))
-        return module
-
-    monkeypatch.setattr(gpu_loading, "BATCH_SIZE", 5)
-    monkeypatch.setattr(torch_network, "build_module", build_shifted_module)
-    loader = GpuLoader(FLOAT32, create_spec(real_models["detector"], "scrfd"), [ModelSpec("hog", "hog")])
-    with pytest.raises(FaceworthError, match="faces differ"):
-        loader.load_checked_device("cpu")
+    assert len(detector.operators) > 100

@@ -1,9 +1,7 @@
 """Exports of one small network in the forms that users have. Each must give torch's embeddings."""
 
-import ctypes
 import shutil
 from collections import OrderedDict
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -16,7 +14,6 @@ from torch import nn
 
 from faceworth import FaceworthError
 from faceworth.commands.job import create_job, parse_options
-from faceworth.inference import hardware
 from faceworth.inference.backends.onnx_graph import load_graph
 from faceworth.inference.backends.torch_network import load_torch_network
 from faceworth.inference.convention_check import is_clearly_better
@@ -248,15 +245,3 @@ def test_wrong_convention_stops_the_run_and_names_the_option(data_directory, rea
 def test_fewer_images_need_a_larger_gain_to_reject_a_convention(gains, expected):
     margins = np.full(len(gains), 0.74)
     assert is_clearly_better(margins + gains, margins, 3 * len(gains)) == expected
-
-
-def test_old_driver_is_named_with_the_version_needed(monkeypatch):
-    def get_version(pointer):
-        ctypes.cast(pointer, ctypes.POINTER(ctypes.c_int))[0] = 12020
-        return 0
-
-    monkeypatch.setattr(hardware, "_load_driver", lambda: SimpleNamespace(cuDriverGetVersion=get_version))
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    with pytest.raises(FaceworthError, match="CUDA 12.*driver 580"):
-        hardware.require_gpus()

@@ -1,89 +1,103 @@
 """Fusing each sequence of bias, batch norm, residual sum and activation into one pass over device memory."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
-from onnx2torch.node_converters.activations import OnnxPReLU
-from torch import fx, nn
+
+from faceworth.inference.backends.torch_program import Program, Step
 
 type Epilogue = Callable[..., torch.Tensor]  # The signature of `kernels.apply_epilogue`
 _SCALE, _SHIFT, _SLOPE = range(3)
 
 
-class FusedEpilogue(nn.Module):
-    def __init__(self, epilogue: Epilogue, factors: torch.Tensor) -> None:
-        super().__init__()
-        self._epilogue, self._factors = epilogue, factors
+@dataclass
+class _Chain:
+    """Consecutive steps that compute PReLU(values * scale + shift + residual). `factors` has those three rows."""
 
-    def forward(self, values: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-        return self._epilogue(values, self._factors, residual)
+    steps: list[Step]
+    factors: torch.Tensor
+    residual_name: str = ""
 
 
-def fuse_epilogues(module: fx.GraphModule, epilogue: Epilogue) -> None:
-    """Rewrite `module` in place. Each node's `meta` needs its `shape` and, if it is input-independent, `constant`."""
-    for node in list(module.graph.nodes):
-        layer = get_layer(node)
-        if not isinstance(layer, nn.Conv2d | nn.BatchNorm2d):
+def fuse_epilogues(program: Program, epilogue: Epilogue) -> Program:
+    """Return `program` with one call of `epilogue` for each convolution and batch norm, and for what follows it."""
+    readers = defaultdict(list)
+    for step in program.steps:
+        for name in step.inputs:
+            readers[name].append(step)
+    constants = dict(program.constants)
+    replacements: dict[str, list[Step]] = {}  # By a step's first output
+
+    for step in program.steps:
+        factors = _compute_layer_factors(step, program)
+        if factors is None:
             continue
-        factors = _get_layer_factors(layer)
-        last, residuals = _fold_successors(node, factors)
-        if isinstance(layer, nn.Conv2d):
-            layer.bias = None
-        module.add_submodule(f"{node.name}_fused", FusedEpilogue(epilogue, factors))
-        with module.graph.inserting_after(last):
-            fused = module.graph.call_module(f"{node.name}_fused")
-        last.replace_all_uses_with(fused)
-        fused.args, fused.meta = (node if isinstance(layer, nn.Conv2d) else node.args[0], *residuals), last.meta
+        chain = _Chain([step], factors)
+        while not _is_activation(chain.steps[-1]):
+            name = chain.steps[-1].outputs[0]
+            if len(readers[name]) != 1 or name in program.output_names or readers[name][0].outputs[0] in replacements:
+                break
+            if not _extend_chain(chain, readers[name][0], program):
+                break
+
+        output_name = chain.steps[-1].outputs[0]
+        constants[f"{output_name}:factors"] = chain.factors
+        replacements |= {member.outputs[0]: [] for member in chain.steps}
+        source_name = step.inputs[0]
+        if step.operator == "Conv":
+            source_name = f"{output_name}:unbiased"
+            replacements[step.outputs[0]].append(replace(step, inputs=step.inputs[:2], outputs=[source_name]))
+        inputs = [source_name, f"{output_name}:factors", chain.residual_name]
+        replacements[output_name].append(Step("Epilogue", epilogue, inputs, [output_name], {}))
+
+    steps = [fused for step in program.steps for fused in replacements.get(step.outputs[0], [step])]
+    return replace(program, steps=steps, constants=constants)
 
 
-def get_layer(node: fx.Node) -> nn.Module | None:
-    module = node.graph.owning_module
-    return module.get_submodule(str(node.target)) if module and node.op == "call_module" else None
+def _is_activation(step: Step) -> bool:
+    return step.operator in ("Relu", "PRelu")
 
 
-def _get_layer_factors(layer: nn.Conv2d | nn.BatchNorm2d) -> torch.Tensor:
-    channels = len(layer.weight)
-    factors = torch.ones(3, channels, device=layer.weight.device)
-    factors[_SHIFT] = 0 if layer.bias is None else layer.bias
-    if isinstance(layer, nn.BatchNorm2d):
-        assert layer.running_mean is not None and layer.running_var is not None
-        factors[_SCALE] = layer.weight / (layer.running_var.float() + layer.eps).sqrt()
-        factors[_SHIFT] -= layer.running_mean * factors[_SCALE]
+def _compute_layer_factors(step: Step, program: Program) -> torch.Tensor | None:
+    """Return the factors of a convolution's bias or of a batch norm, or None for any other step."""
+    if step.operator not in ("Conv", "BatchNormalization") or len(program.shapes[step.outputs[0]]) != 4:
+        return None
+    if not all(name in program.constants for name in step.inputs[1:]):
+        return None
+    weight, *operands = (program.constants[name] for name in step.inputs[1:])
+    factors = torch.ones(3, len(weight), device=weight.device)
+    factors[_SHIFT] = operands[0] if operands else 0
+    if step.operator == "BatchNormalization":
+        _, mean, variance = operands
+        factors[_SCALE] = weight / (variance + step.options.get("epsilon", 1e-5)).sqrt()
+        factors[_SHIFT] -= mean * factors[_SCALE]
     return factors
 
 
-def _fold_successors(node: fx.Node, factors: torch.Tensor) -> tuple[fx.Node, list[fx.Node]]:
-    """Fold the successors of `node` into `factors`. Return the last folded node, and the residual if there is one."""
-    residuals: list[fx.Node] = []
-    while len(node.users) == 1:
-        (user,) = node.users
-        layer, others = get_layer(user), [other for other in user.all_input_nodes if other is not node]
-        constants = _get_channel_constants(others[0], factors.shape[1]) if others else None
-        if isinstance(layer, nn.ReLU):
-            factors[_SLOPE] = 0
-            return user, residuals
-        if isinstance(layer, OnnxPReLU) and constants is not None:
-            factors[_SLOPE] = constants
-            return user, residuals
-        if residuals or len(others) != 1 or getattr(layer, "broadcast", None):
-            break
-        operation = getattr(layer, "math_op_function", None)
-        if operation is torch.mul and constants is not None:
-            factors[:_SLOPE] *= constants
-        elif operation is torch.add and others[0].meta["shape"] == node.meta["shape"]:
-            residuals.append(others[0])
-        else:
-            break
-        node = user
-    return node, residuals
+def _extend_chain(chain: _Chain, step: Step, program: Program) -> bool:
+    """Add `step`, which alone reads the chain's result, and return True; or return False if it does not fit."""
+    name = chain.steps[-1].outputs[0]
+    other_name = next((other for other in step.inputs if other != name), "")
+    channel_values = _get_channel_values(program.constants.get(other_name), chain.factors.shape[1])
+    if step.operator == "Relu":
+        chain.factors[_SLOPE] = 0
+    elif step.operator == "PRelu" and channel_values is not None:
+        chain.factors[_SLOPE] = channel_values
+    elif step.operator == "Mul" and channel_values is not None and not chain.residual_name:
+        chain.factors[:_SLOPE] *= channel_values
+    elif step.operator == "Add" and program.shapes.get(other_name) == program.shapes[name] and not chain.residual_name:
+        chain.residual_name = other_name
+    else:
+        return False
+    chain.steps.append(step)
+    return True
 
 
-def _get_channel_constants(node: fx.Node, channels: int) -> torch.Tensor | None:
-    constant = node.meta.get("constant")
+def _get_channel_values(constant: torch.Tensor | None, channel_count: int) -> torch.Tensor | None:
+    """Return `constant` as a vector, if it has one value, or one for each channel of an image."""
     if constant is None or constant.dim() > 4:
         return None
-    return (
-        constant.flatten()
-        if constant.numel() == 1 or constant.shape in ((channels, 1, 1), (1, channels, 1, 1))
-        else None
-    )
+    is_per_channel = constant.shape in ((channel_count, 1, 1), (1, channel_count, 1, 1))
+    return constant.flatten() if is_per_channel or constant.numel() == 1 else None

@@ -12,6 +12,8 @@ from faceworth.schemas.job import Runtime
 if TYPE_CHECKING:
     import onnx
 
+_MAX_MESSAGE_LENGTH = 300
+
 
 @dataclass(frozen=True)
 class LinearLayer:
@@ -26,14 +28,13 @@ class Network:
     """A loaded detector, or a comparator's backbone.
 
     `run` maps uint8 RGB images (images, side, side, 3) to the graph's outputs, each float32 with one row per image.
-    `is_capturable` means that `run` never synchronises with the host, so that a CUDA graph can contain it.
+    On a GPU it never synchronises with the host, so that a CUDA graph can contain it.
     """
 
     run: Callable[[Array], list[Array]]
     side: int
     runtime: Runtime
     last_layer: LinearLayer | None = None
-    is_capturable: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,3 +51,8 @@ class OnnxGraph:
     side: int = 0
     last_layer: LinearLayer | None = None
     fixed_batch_size: int = 0  # 0 if it takes any
+
+
+def summarize_error(error: Exception) -> str:
+    """Return the start of a library's error message, as one line."""
+    return " ".join(str(error).split())[:_MAX_MESSAGE_LENGTH] or type(error).__name__

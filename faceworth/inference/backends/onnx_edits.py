@@ -38,6 +38,14 @@ def get_attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
+def evaluate_node(node: onnx.NodeProto, operands: dict[str, np.ndarray], opset: int) -> list[np.ndarray]:
+    """Return the outputs of `node`, computed by ONNX's reference implementation."""
+    if node.op_type == "DequantizeLinear":
+        opset = max(opset, 19)  # Earlier versions are not implemented.
+    graph = helper.make_graph([node], "node", [], list(map(helper.make_empty_tensor_value_info, node.output)))
+    return [np.asarray(value) for value in ReferenceEvaluator(graph, opsets={"": opset}).run(None, operands)]
+
+
 def add_constant(graph: onnx.GraphProto, name: str, value: np.ndarray) -> str:
     graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
     return name
@@ -119,9 +127,7 @@ def _fold_constants(model: onnx.ModelProto) -> None:
     for node in graph.node:
         if node.op_type in _FOLDED_OPERATORS and all(name in constants for name in node.input):
             operands = {name: numpy_helper.to_array(constants[name]) for name in node.input}
-            opset = max(get_opset(model), 19) if node.op_type == "DequantizeLinear" else get_opset(model)
-            subgraph = helper.make_graph([node], "constant", [], [helper.make_empty_tensor_value_info(node.output[0])])
-            (value,) = ReferenceEvaluator(subgraph, opsets={"": opset}).run(None, operands)
-            folded.add(add_constant(graph, node.output[0], np.asarray(value)))
+            (value,) = evaluate_node(node, operands, get_opset(model))
+            folded.add(add_constant(graph, node.output[0], value))
             constants[node.output[0]] = graph.initializer[-1]
     filter_in_place(graph.node, lambda node: node.output[0] not in folded)

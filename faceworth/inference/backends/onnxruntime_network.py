@@ -5,7 +5,7 @@ from copy import deepcopy
 
 import numpy as np
 
-from faceworth.inference.backends.network import Network, OnnxGraph
+from faceworth.inference.backends.network import Network, OnnxGraph, summarize_error
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Runtime
 
@@ -44,4 +44,4 @@ def load_onnxruntime_network(graph: OnnxGraph, side: int = 0) -> Network:
 
 
 def _create_error(graph: OnnxGraph, error: Exception) -> FaceworthError:
-    return FaceworthError(f"cannot run {graph.path}: {' '.join(str(error).split())[:300]}")
+    return FaceworthError(f"cannot run {graph.path}: {summarize_error(error)}")

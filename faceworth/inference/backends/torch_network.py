@@ -1,13 +1,10 @@
 """Running a graph on torch, in batches of one size. Each new size would cost seconds of cuDNN's planning."""
 
-from functools import partial
-
 import torch
 
-from faceworth.inference.backends.fusion import Epilogue
+from faceworth.inference.backends.fusion import Epilogue, fuse_epilogues
 from faceworth.inference.backends.network import Network, OnnxGraph
-from faceworth.inference.backends.torch_module import build_module, is_capturable
-from faceworth.schemas.errors import FaceworthError
+from faceworth.inference.backends.torch_conversion import convert_to_torch
 from faceworth.schemas.job import NumberFormat, Runtime
 
 
@@ -20,26 +17,27 @@ def load_torch_network(
     batch_size: int,
     epilogue: Epilogue | None = None,
 ) -> Network:
-    """`side` is a detector's input size. Raises FaceworthError for an operator that torch lacks."""
-    side, batch_size = graph.side or side, graph.fixed_batch_size or batch_size
+    """Return `graph` on `device`, fused if there is an `epilogue`. `side` is a detector's input size.
+
+    torch's errors pass through, so that the caller can try another precision.
+    """
+    side = graph.side or side
+    batch_size = graph.fixed_batch_size or batch_size
     shift = torch.tensor(-graph.mean / graph.std, dtype=getattr(torch, precision), device=device)
-    normalize = partial(torch.add, shift, alpha=1 / graph.std)
+
+    def normalize_pixels(images: torch.Tensor) -> torch.Tensor:
+        return torch.add(shift, images.permute(0, 3, 1, 2), alpha=1 / graph.std)
+
     example = torch.zeros(batch_size, side, side, 3, dtype=torch.uint8, device=device)
-    try:
-        module = build_module(graph.model, normalize(example.permute(0, 3, 1, 2)), epilogue)
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, KeyError, ValueError, TypeError) as error:
-        raise FaceworthError(
-            f"torch cannot run {graph.path} on the GPU ({' '.join(str(error).split())[:200]}); try --device cpu"
-        ) from None
+    program = convert_to_torch(graph.model, normalize_pixels(example))
+    if epilogue:
+        program = fuse_epilogues(program, epilogue)
 
     def run_batch(images: torch.Tensor) -> list[torch.Tensor]:
         image_count = len(images)
         if image_count < batch_size:
             images = torch.cat([images, images.new_zeros(batch_size - image_count, side, side, 3)])
-        outputs = module(normalize(images.permute(0, 3, 1, 2)))
-        outputs = [outputs] if torch.is_tensor(outputs) else outputs
+        outputs = program(normalize_pixels(images))
         return [output.reshape(batch_size, -1)[:image_count].float() for output in outputs]
 
     def run_network(images: torch.Tensor) -> list[torch.Tensor]:
@@ -48,4 +46,4 @@ def load_torch_network(
         return [torch.cat(outputs) for outputs in zip(*map(run_batch, images.split(batch_size)), strict=True)]
 
     runtime = Runtime("torch-triton" if epilogue else "torch", precision)
-    return Network(run_network, side, runtime, graph.last_layer, is_capturable(module))
+    return Network(run_network, side, runtime, graph.last_layer)
