@@ -1,6 +1,7 @@
 """faceworth label"""
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -11,16 +12,18 @@ from faceworth.pipelines.label import LabelFaces
 from faceworth.pipelines.score import ScoreFaces
 from faceworth.readers.inputs import split_inputs
 from faceworth.readers.listing import SampleLister
+from faceworth.readers.sample_summaries import ListedSamples, collect_summaries, merge_key_range, summarize_partition
 from faceworth.runners import create_runner
 from faceworth.runners.errors import unwrap_worker_errors
 from faceworth.runners.progress_bar import show_progress_bar
-from faceworth.schemas.job import PathRange
+from faceworth.schemas.job import Job, PathRange
 from faceworth.schemas.options import Options, PathLike
 from faceworth.schemas.run import Run
+from faceworth.schemas.skipped_files import SkippedFiles
 from faceworth.schemas.stages import Plan
 from faceworth.storage.labels import read_run
 from faceworth.storage.partitions import split_into_partitions, write_samples
-from faceworth.transforms.list_images import assign_blocks
+from faceworth.transforms.list_images import write_image_partition
 from faceworth.transforms.plan import validate_and_plan
 
 
@@ -66,9 +69,23 @@ def plan_job(options: Options, beam_options: Sequence[str]) -> Plan:
         # The device of a cluster's workers cannot be checked from here.
         options = job.options if options.runner == "direct" else replace(job.options, device="cpu", gpu=None)
         job = replace(job, work_directory=work_directory, options=options)
-        lister, partitions = SampleLister(job), []
-        for split in split_inputs(job):
-            for name, samples in split_into_partitions(split.index, lister.list_samples(split, PathRange())):
-                partition = write_samples(job, name, samples)
-                partitions.append(assign_blocks(partition, job) if job.has_images else partition)
-        return validate_and_plan(job, partitions)
+        return validate_and_plan(job, _list_samples_serially(job))
+
+
+def _list_samples_serially(job: Job) -> ListedSamples:
+    """Do the work of the listing's tasks in one thread, without storing given embeddings."""
+    lister = SampleLister(job)
+    write_partition = write_image_partition if job.has_images else write_samples
+    summaries = []
+    shards_by_range = defaultdict(list)
+    skipped_files = []
+    for split in split_inputs(job):
+        skipped = SkippedFiles()
+        for name, samples in split_into_partitions(split.index, lister.list_samples(split, PathRange(), skipped)):
+            summary, shards = summarize_partition(job, write_partition(job, name, samples))
+            summaries.append(summary)
+            for range_index, shard in shards.items():
+                shards_by_range[range_index].append(shard)
+        skipped_files.append((split.source.dataset, skipped))
+    key_ranges = [merge_key_range(job, range_index, shards) for range_index, shards in shards_by_range.items()]
+    return collect_summaries(summaries, key_ranges, skipped_files)

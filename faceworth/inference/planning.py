@@ -14,6 +14,7 @@ from faceworth.inference.weights_staging import fetch_staged_weights
 from faceworth.schemas.errors import CorruptFileError, FaceworthError
 from faceworth.schemas.fingerprints import compute_fingerprint, hash_keys
 from faceworth.schemas.job import FACE_TABLE, Block, InferenceConfig, Job, Partition
+from faceworth.schemas.run import FORMAT_VERSION
 from faceworth.schemas.stages import InputCounts, Plan
 from faceworth.storage import filesystem, parquet_files
 from faceworth.storage.embedding_store import EmbeddingStore
@@ -33,9 +34,12 @@ def create_plan(
         table_names = get_table_names(config, job)
         pending_blocks = tuple(find_pending_blocks(job, partitions, EmbeddingStore(job.output_directory, table_names)))
     else:
-        config, table_names, pending_blocks = InferenceConfig("cpu", "float32"), get_given_table_names(job), ()
+        config = InferenceConfig("cpu", "float32")
+        table_names = get_given_table_names(job)
+        pending_blocks = ()
     fingerprint = compute_fingerprint(
         __version__,
+        FORMAT_VERSION,
         samples_digest,
         [block.name for partition in partitions for block in partition.blocks],
         list(table_names.values()),

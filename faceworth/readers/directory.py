@@ -1,23 +1,28 @@
 """Listing a directory or a zip archive of images."""
 
 import posixpath
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import batched
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from faceworth.readers.layouts import get_layout, is_image_name
+from faceworth.readers.layouts import IMAGE_NAME_PATTERN, get_layout
 from faceworth.readers.number_lists import LANDMARK_COLUMNS
-from faceworth.readers.tables import BATCH_ROWS, read_batches
+from faceworth.readers.tables import read_batches
 from faceworth.readers.zip_archive import list_zip_members
 from faceworth.schemas.columns import POINTS_TYPE
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.fingerprints import hash_keys
 from faceworth.schemas.job import Input, PathRange
+from faceworth.schemas.skipped_files import SkippedFiles, SkipReason
 from faceworth.storage import filesystem
-from faceworth.storage.directories import walk_files
+from faceworth.storage.directories import SkipCallback, walk_files
+from faceworth.storage.write_guard import resolve_links
+
+_BATCH_FILES = 4096  # Enough to amortise each Arrow call, and few enough to detect a layout from the first batch
 
 
 class PublishedBoxes:
@@ -28,7 +33,8 @@ class PublishedBoxes:
         paths = [
             f"{directory}/{name}" for directory in directories for name in get_layout(source.layout).landmark_files
         ]
-        keys, boxes = [np.zeros(0, np.uint64)], [np.zeros((0, 4), np.float32)]
+        keys = [np.zeros(0, np.uint64)]
+        boxes = [np.zeros((0, 4), np.float32)]
         for path in filter(filesystem.is_file, paths):
             for batch in read_batches(path, {"name_id", *LANDMARK_COLUMNS}.issubset, "NAME_ID and P1X to P5Y"):
                 try:
@@ -36,48 +42,86 @@ class PublishedBoxes:
                 except ValueError as error:
                     raise FaceworthError(f"{path}: a landmark is not a number: {error}") from None
                 points = coordinates.T.reshape(-1, 5, 2)
-                centres, radii = points.mean(axis=1), np.ptp(points, axis=1).max(axis=1, keepdims=True)
+                centres = points.mean(axis=1)
+                radii = np.ptp(points, axis=1).max(axis=1, keepdims=True)
                 keys.append(hash_keys("", batch.get_strings("name_id") or []))
                 boxes.append(np.hstack([centres - radii, centres + radii]))
         order = np.argsort(np.concatenate(keys))
-        self._keys, self._boxes = np.concatenate(keys)[order], np.concatenate(boxes)[order]
+        self._keys = np.concatenate(keys)[order]
+        self._boxes = np.concatenate(boxes)[order]
 
-    def find_boxes(self, sample_ids: Sequence[str]) -> pa.Array:
+    def find_boxes(self, sample_ids: pa.ChunkedArray) -> pa.Array:
+        """Return each sample's box, or null."""
         if not len(self._keys):
             return pa.nulls(len(sample_ids), POINTS_TYPE)
-        keys = hash_keys("", ["/".join(posixpath.splitext(name)[0].split("/")[-2:]) for name in sample_ids])
+        keys = hash_keys("", ["/".join(posixpath.splitext(name)[0].split("/")[-2:]) for name in sample_ids.to_pylist()])
         rows = np.searchsorted(self._keys, keys) % len(self._keys)
         matches = zip(self._boxes[rows], self._keys[rows] == keys, strict=True)
         return pa.array([box if is_match else None for box, is_match in matches], POINTS_TYPE)
 
 
-def list_image_files(source: Input, path_range: PathRange) -> Iterator[tuple[str, str, str]]:
-    """Yield the name, URI and change token of each image."""
+def list_image_files(
+    source: Input, path_range: PathRange, output_directory: str, skipped: SkippedFiles
+) -> Iterator[pa.Table]:
+    """Yield tables with the sample_id, uri and change_token of each image, and count the other files in `skipped`."""
     if source.kind == "zip":
-        change_token = filesystem.get_change_token(source.path)
-        yield from ((name, uri, change_token) for name, uri in list_zip_members(source.path) if is_image_name(name))
-        return
-    for path, change_token in walk_files(source.path, is_image_name, path_range):
-        yield (name := _escape_invalid_utf8(path)), f"{source.path}/{name}", change_token
+        return _list_zip_images(source, skipped)
+    return _list_tree_images(source.path, path_range, output_directory, skipped)
 
 
-def list_directory(source: Input, path_range: PathRange, boxes: PublishedBoxes) -> Iterator[pa.Table]:
-    """An image that is in no subdirectory has no subject."""
+def select_samples(images: pa.Table, source: Input, skipped: SkippedFiles) -> pa.Table:
+    """Return the `images` that are samples in the layout of `source`, with their subject and is_candidate.
+
+    An image that is in no subdirectory has no subject.
+    """
     layout = get_layout(source.layout)
-    match_sample, is_candidate = re.compile(layout.sample_pattern).search, re.compile(layout.candidate_pattern).search
-    samples = ((*file, match[1]) for file in list_image_files(source, path_range) if (match := match_sample(file[0])))
-    for batch in batched(samples, BATCH_ROWS):
-        sample_ids, uris, change_tokens, subjects = zip(*batch, strict=True)
-        yield pa.table(
-            {
-                "sample_id": sample_ids,
-                "uri": uris,
-                "subject": pa.array(subjects, pa.string()),
-                "change_token": change_tokens,
-                "is_candidate": [bool(is_candidate(name)) for name in sample_ids],
-                "box": boxes.find_boxes(sample_ids),
-            }
-        )
+    if layout.excluded_pattern:
+        is_included = pc.invert(pc.match_substring_regex(images["sample_id"], layout.excluded_pattern))
+        images = _filter_files(images, is_included, partial(skipped.add, SkipReason.EXCLUDED_BY_LAYOUT))
+    matches = pc.extract_regex(images["sample_id"], layout.sample_pattern)
+    subjects = pc.struct_field(matches, "subject")
+    images = images.append_column("subject", pc.if_else(pc.equal(subjects, ""), None, subjects))
+    images = _filter_files(images, matches.is_valid(), partial(skipped.add, SkipReason.OUTSIDE_LAYOUT))
+    return images.append_column("is_candidate", pc.match_substring_regex(images["sample_id"], layout.candidate_pattern))
+
+
+def create_skip_counter(directory: str, output_directory: str, skipped: SkippedFiles) -> SkipCallback:
+    """Return a function that counts a file of `directory` in `skipped`, unless it is in `output_directory`."""
+    output_prefix = f"{resolve_links(output_directory)}/".removeprefix(f"{resolve_links(directory)}/")
+
+    def count_file(reason: SkipReason, name: str) -> None:
+        if not name.startswith(output_prefix):
+            skipped.add(reason, name)
+
+    return count_file
+
+
+def _list_zip_images(source: Input, skipped: SkippedFiles) -> Iterator[pa.Table]:
+    change_token = filesystem.get_change_token(source.path)
+    for batch in batched(list_zip_members(source.path), _BATCH_FILES):
+        names, uris = zip(*batch, strict=True)
+        files = pa.table({"sample_id": names, "uri": uris, "change_token": [change_token] * len(batch)})
+        is_image = pc.match_substring_regex(files["sample_id"], IMAGE_NAME_PATTERN)
+        yield _filter_files(files, is_image, partial(skipped.add, SkipReason.NOT_AN_IMAGE))
+
+
+def _list_tree_images(
+    directory: str, path_range: PathRange, output_directory: str, skipped: SkippedFiles
+) -> Iterator[pa.Table]:
+    count_file = create_skip_counter(directory, output_directory, skipped)
+    for batch in batched(walk_files(directory, bool, path_range, count_file), _BATCH_FILES):
+        names = pa.array([_escape_invalid_utf8(name) for name, _ in batch], pa.string())
+        change_tokens = pa.array([change_token for _, change_token in batch], pa.string())
+        uris = pc.binary_join_element_wise(directory, names, "/")
+        files = pa.table({"sample_id": names, "uri": uris, "change_token": change_tokens})
+        is_image = pc.match_substring_regex(names, IMAGE_NAME_PATTERN)
+        yield _filter_files(files, is_image, partial(count_file, SkipReason.NOT_AN_IMAGE))
+
+
+def _filter_files(files: pa.Table, mask: pa.Array, on_skip: Callable[[str], None]) -> pa.Table:
+    for name in files["sample_id"].filter(pc.invert(mask)).to_pylist():
+        on_skip(name)
+    return files.filter(mask)
 
 
 def _escape_invalid_utf8(name: str) -> str:

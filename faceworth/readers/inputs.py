@@ -1,17 +1,17 @@
 """Detecting the format of each INPUT, and dividing it into splits."""
 
-import itertools
 import os
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
 from braceexpand import braceexpand
 
 from faceworth.readers import recordio
-from faceworth.readers.directory import list_image_files
-from faceworth.readers.layouts import detect_layout, get_layout, is_image_name
+from faceworth.readers.directory import create_skip_counter, list_image_files, select_samples
+from faceworth.readers.layouts import detect_layout, is_image_name
 from faceworth.readers.manifest import read_first_rows
 from faceworth.readers.samples import match_subjects
 from faceworth.readers.webdataset import has_repeated_keys, match_tar_suffix
@@ -19,6 +19,7 @@ from faceworth.schemas.columns import EMBEDDING_PREFIX, is_embedding_column, nor
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Input, InputSplit, Job, PathRange
 from faceworth.schemas.options import Options, parse_name_value_pairs
+from faceworth.schemas.skipped_files import SkippedFiles, SkipReason
 from faceworth.storage import filesystem
 from faceworth.storage.directories import walk_files
 
@@ -32,9 +33,8 @@ def detect_inputs(options: Options) -> tuple[Input, ...]:
     inputs: list[Input] = []
     origins_by_dataset: dict[str, str] = {}
     for index, argument in enumerate(options.inputs):
-        match = re.fullmatch(r"([\w.-]+)=(.+)", argument)
-        name, path = (match[1], match[2]) if match and not os.path.exists(argument) else ("", argument)
-        source = _detect_input(name, filesystem.normalize_path(path), options)
+        name, path = _parse_argument(argument)
+        source = _detect_input(name, path, options)
         source = replace(source, dataset=normalize_text(source.dataset))
         # Inputs may share a data set if the user named them alike, or if they are shards in one directory.
         origin = "" if name else posixpath.dirname(source.path) if match_tar_suffix(source.path) else str(index)
@@ -81,6 +81,31 @@ def list_shards(source: Input) -> list[str]:
 def split_inputs(job: Job) -> list[InputSplit]:
     splits = ((source, *location) for source in job.inputs for location in _split_input(source))
     return [InputSplit(index, *split) for index, split in enumerate(splits)]
+
+
+def count_unread_files(job: Job) -> dict[str, SkippedFiles]:
+    """Return, by data set, the other files of each directory that was passed for its shards or its train.rec."""
+    unread_files: dict[str, SkippedFiles] = defaultdict(SkippedFiles)
+    arguments = {_parse_argument(argument)[1] for argument in job.options.inputs}
+    for source in job.inputs:
+        directory = source.path if source.path in arguments else posixpath.dirname(source.path)
+        if source.kind == "folder" or directory not in arguments or _SHARD_RANGE.search(directory):
+            continue
+        if not filesystem.is_file(directory):
+            read_paths = {*list_shards(source), f"{directory}/train.idx"}
+            count_file = create_skip_counter(directory, job.output_directory, unread_files[source.dataset])
+            for name, _ in walk_files(directory, on_skip=count_file):
+                if f"{directory}/{name}" not in read_paths:
+                    count_file(SkipReason.NOT_A_SHARD, name)
+    return unread_files
+
+
+def _parse_argument(argument: str) -> tuple[str, str]:
+    """Return the name, which may be empty, and the normalised path of `[NAME=]INPUT`."""
+    match = re.fullmatch(r"([\w.-]+)=(.+)", argument)
+    if match and not os.path.exists(argument):
+        return match[1], filesystem.normalize_path(match[2])
+    return "", filesystem.normalize_path(argument)
 
 
 def _selects_references(options: Options) -> bool:
@@ -133,15 +158,17 @@ def _detect_directory(name: str, path: str, options: Options) -> Input:
 
 def _detect_layout(source: Input, options: Options) -> Input | None:
     """Return the directory or zip archive `source` with its layout, or None if it has no images."""
-    if not (
-        images := [file[0] for file in itertools.islice(list_image_files(source, PathRange()), _LAYOUT_SAMPLE_SIZE)]
-    ):
+    tables = list_image_files(source, PathRange(), options.out, SkippedFiles())
+    images = next(filter(len, tables), None)
+    if images is None:
         return None
-    layout = options.layout if options.layout != "auto" else detect_layout(images)
+    images = images.slice(0, _LAYOUT_SAMPLE_SIZE)
+    layout = options.layout if options.layout != "auto" else detect_layout(images["sample_id"].to_pylist())
+    source = replace(source, layout=layout, selects_references=_selects_references(options))
     if options.subject:  # Fail before a job is submitted, and name the same image each time.
-        is_sample = re.compile(get_layout(layout).sample_pattern).search
-        match_subjects(options.subject, [normalize_text(image) for image in images if is_sample(image)], source)
-    return replace(source, layout=layout, selects_references=_selects_references(options))
+        sample_ids = select_samples(images, source, SkippedFiles())["sample_id"].to_pylist()
+        match_subjects(options.subject, list(map(normalize_text, sample_ids)), source)
+    return source
 
 
 def _split_input(source: Input) -> list[tuple[str, int]]:

@@ -4,46 +4,57 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-is_image_name = re.compile(
+IMAGE_NAME_PATTERN = (
     r"(?i)\.(?:jpe?g|jpe|jfif|png|bmp|gif|p[bgpn]m|webp|tiff?|jp2|j2[kc]|jp[xf]|avif|hei[cf])(?:\.bz2)?$"
-).search
+)
+is_image_name = re.compile(IMAGE_NAME_PATTERN).search
+is_split_name = re.compile(
+    r"(?i)(?:train(?:ing)?|test(?:ing)?|val(?:id|idation)?|dev|eval(?:uation)?)(?:[-_ ]?(?:set|data|images))?"
+).fullmatch
+_MIN_MATCHING_FRACTION = 0.8  # A data set in a known layout may also contain a few other images.
 
 
 @dataclass(frozen=True)
 class Layout:
-    sample_pattern: str  # Matches the files that are samples. Its first group is the subject.
+    """A data set's file naming. Its patterns must be valid in Python and in RE2, which Arrow runs."""
+
+    sample_pattern: str  # Matches the files that are samples. Its only group, `subject`, is the subject.
+    excluded_pattern: str | None = None  # Matches the data set's other images, even if `sample_pattern` does
     candidate_pattern: str = ""  # Matches the samples that may be selected as references
     detection_pattern: str | None = None  # Matches the data set's files, if not all of them are samples
     landmark_files: tuple[str, ...] = ()  # Tables that locate the subject's face, in or beside the input directory
 
 
+_GREY_FERET = r"(?:^|/)\d{5}[a-z]{2}\d{3}[a-z]?_\d{6}[^/]+$"
 LAYOUTS = {
     "feret": Layout(
-        sample_pattern=r"^(?!(?:.*/)?(?:smaller|thumbnails)/)(?:.*/)?(\d{5})_\d{6}_[a-z]{2}(?:_[a-z])?\.[^/]+$",
+        sample_pattern=r"(?:^|/)(?P<subject>\d{5})_\d{6}_[a-z]{2}(?:_[a-z])?\.[^/]+$",
+        excluded_pattern=rf"(?:^|/)(?:smaller|thumbnails)/|{_GREY_FERET}",
         candidate_pattern=r"_\d{6}_fa[_.]",
-        detection_pattern=r"(?:^|/)\d{5}(?:_\d{6}_[a-z]{2}|[a-z]{2}\d{3}[a-z]?_\d{6})[^/]+$",
+        detection_pattern=rf"(?:^|/)\d{{5}}_\d{{6}}_[a-z]{{2}}[^/]+$|{_GREY_FERET}",
     ),
     "frgc": Layout(
-        sample_pattern=r"^(?!(?:.*/)?(?:Spring|Fall)\d{4}range/)(?:.*/)?(\d{5})d\d+\.[^/]+$",
-        detection_pattern=r"(?:^|/)\d{5}d\d+\.[^/]+$",
+        sample_pattern=r"(?:^|/)(?P<subject>\d{5})d\d+\.[^/]+$",
+        excluded_pattern=r"(?:^|/)(?:Spring|Fall)\d{4}range/",
     ),
-    "meds": Layout(sample_pattern=r"(?:^|/)(S\d{3})-\d\d-t10_\d\d\.[^/]+$"),
+    "meds": Layout(sample_pattern=r"(?:^|/)(?P<subject>S\d{3})-\d\d-t10_\d\d\.[^/]+$"),
     "multipie": Layout(
         # <subject>_<session>_<recording>_<camera>_<light>, and highres/<subject>/<subject>_<recording>
-        sample_pattern=r"(?:^|/)(\d{3})_\d\d(?:_\d\d_\d{3}_\d\d)?\.[^/]+$",
+        sample_pattern=r"(?:^|/)(?P<subject>\d{3})_\d\d(?:_\d\d_\d{3}_\d\d)?\.[^/]+$",
         # Camera 051 is frontal. Each session's first recording is neutral, as is the second of session 4.
         candidate_pattern=r"(?:_\d\d_01|_04_02)_051_\d\d\.[^/]+$|(?:/\d{3}_01|04/highres/\d{3}/\d{3}_02)\.[^/]+$",
         detection_pattern=r"(?:(?:^|/)\d{3}_\d\d_\d\d_\d{3}|(?:^|/)highres/\d{3}/\d{3})_\d\d\.[^/]+$",
     ),
     "vggface2": Layout(
-        sample_pattern=r"(?:^|/)(n\d{6})/\d{4}_\d\d\.[^/]+$",
+        sample_pattern=r"(?:^|/)(?P<subject>n\d{6})/\d{4}_\d\d\.[^/]+$",
         landmark_files=("bb_landmark/loose_landmark_train.csv", "bb_landmark/loose_landmark_test.csv"),
     ),
 }
-_DIRECTORY_PER_SUBJECT = Layout(sample_pattern=r"^(?s:(.*)/)?")
+_DIRECTORY_PER_SUBJECT = Layout(sample_pattern=r"^(?s:(?P<subject>.*)/)?")
 
 
 def get_layout(name: str) -> Layout:
+    """Return the layout `name`, or else that with a directory for each subject."""
     return LAYOUTS.get(name, _DIRECTORY_PER_SUBJECT)
 
 
@@ -51,6 +62,6 @@ def detect_layout(sample_ids: Sequence[str]) -> str:
     """Return the name of the layout that matches more than 80% of `sample_ids`, or `folders`."""
     for name, layout in LAYOUTS.items():
         pattern = re.compile(layout.detection_pattern or layout.sample_pattern)
-        if sum(bool(pattern.search(sample_id)) for sample_id in sample_ids) > 0.8 * len(sample_ids):
+        if sum(bool(pattern.search(sample_id)) for sample_id in sample_ids) > _MIN_MATCHING_FRACTION * len(sample_ids):
             return name
     return "folders"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from faceworth.readers.directory import PublishedBoxes, list_directory
+from faceworth.readers.directory import PublishedBoxes, list_image_files, select_samples
 from faceworth.readers.manifest import list_manifest
 from faceworth.readers.pair_set import read_pair_set
 from faceworth.readers.recordio import list_records
@@ -13,6 +13,7 @@ from faceworth.readers.reference_list import ReferenceList
 from faceworth.readers.samples import add_sample_keys
 from faceworth.readers.webdataset import list_shard
 from faceworth.schemas.job import Input, InputSplit, Job, PathRange
+from faceworth.schemas.skipped_files import SkippedFiles
 from faceworth.storage.directories import split_directory
 
 
@@ -25,19 +26,26 @@ class SampleLister:
     """Lists samples and writes nothing. It reads the reference list and published boxes once. Thread-safe."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._reference_list = job, ReferenceList(job.reference_list_path)
+        self._job = job
+        self._reference_list = ReferenceList(job.reference_list_path)
         self._lock = threading.Lock()
         self._boxes: dict[Input, PublishedBoxes] = {}
 
-    def list_samples(self, split: InputSplit, path_range: PathRange) -> Iterator[pa.Table]:
-        """Yield tables in SAMPLE_SCHEMA, followed by a manifest's embeddings and pass-through columns."""
-        for rows in self._list_rows(split, path_range):
-            yield add_sample_keys(rows, split.source, self._job.options, self._reference_list)
+    def list_samples(
+        self, split: InputSplit, path_range: PathRange, skipped: SkippedFiles | None = None
+    ) -> Iterator[pa.Table]:
+        """Yield tables in SAMPLE_SCHEMA, followed by a manifest's embeddings and pass-through columns.
 
-    def _list_rows(self, split: InputSplit, path_range: PathRange) -> Iterator[pa.Table]:
+        The files that become no sample are counted in `skipped`.
+        """
+        for rows in self._list_rows(split, path_range, skipped or SkippedFiles()):
+            if len(rows):
+                yield add_sample_keys(rows, split.source, self._job.options, self._reference_list)
+
+    def _list_rows(self, split: InputSplit, path_range: PathRange, skipped: SkippedFiles) -> Iterator[pa.Table]:
         match split.source.kind:
             case "folder" | "zip":
-                return list_directory(split.source, path_range, self._load_boxes(split.source))
+                return self._list_directory(split.source, path_range, skipped)
             case "recordio":
                 return list_records(split.path, split.first_record)
             case "webdataset":
@@ -46,6 +54,12 @@ class SampleLister:
                 return iter([read_pair_set(split.path)[0]])
             case "manifest" | "embeddings":
                 return list_manifest(split.path, self._job)
+
+    def _list_directory(self, source: Input, path_range: PathRange, skipped: SkippedFiles) -> Iterator[pa.Table]:
+        boxes = self._load_boxes(source)
+        for images in list_image_files(source, path_range, self._job.output_directory, skipped):
+            samples = select_samples(images, source, skipped)
+            yield samples.append_column("box", [boxes.find_boxes(samples["sample_id"])])
 
     def _load_boxes(self, source: Input) -> PublishedBoxes:
         with self._lock:

@@ -72,7 +72,7 @@ def parse_manifest_batch(
         "landmarks": landmarks,
     }
     if uris:
-        columns["uri"] = pa.array([_resolve_uri(base_directory, uri) if uri else None for uri in uris], pa.string())
+        columns["uri"] = pa.array([resolve_uri(base_directory, uri) if uri else None for uri in uris], pa.string())
     if batch.get_column("sample_id") is not None:
         columns["sample_id"] = _require_strings(batch, "sample_id")
     else:
@@ -97,7 +97,8 @@ def _open_manifest(path: str, options: Options) -> Iterator[TableBatch]:
     )
 
 
-def _resolve_uri(base_directory: str, uri: str) -> str:
+def resolve_uri(base_directory: str, uri: str) -> str:
+    """Return the absolute path or URI of a manifest's `uri`."""
     uri = uri.removeprefix("file://")
     if filesystem.is_remote(uri) or re.match(r"/|[A-Za-z]:/", uri):
         return uri

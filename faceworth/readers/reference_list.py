@@ -55,15 +55,16 @@ class ReferenceList:
         if path and not self.entries:
             raise FaceworthError(f"{path} lists no references")
 
-    def find_entries(self, dataset: str, subjects: list[str], samples: pa.Table) -> np.ndarray:
+    def find_entries(self, dataset: str, subjects: pa.Array, samples: pa.Table) -> np.ndarray:
         """Return each sample's entry index, or -1. An entry is a sample's id or URI, or its subject and file name."""
         entry_indices = np.full(len(samples), -1, np.int32)
         if not self.entries:
             return entry_indices
         sample_ids = samples["sample_id"].to_pylist()
         uris = samples["uri"].to_pylist() if "uri" in samples.column_names else sample_ids
-        for row, (subject, sample_id, uri) in enumerate(zip(subjects, sample_ids, uris, strict=True)):
-            name, uri = normalize_sample_path(sample_id), normalize_sample_path(uri or "")
+        for row, (subject, sample_id, uri) in enumerate(zip(subjects.to_pylist(), sample_ids, uris, strict=True)):
+            name = normalize_sample_path(sample_id)
+            uri = normalize_sample_path(uri or "")
             forms = [("", name), (subject, name), (subject, posixpath.basename(name)), ("", uri), (subject, uri)]
             keys = ((scope, *form) for form in forms for scope in ("", dataset))
             entry_indices[row] = next((self._indices[key] for key in keys if key in self._indices), -1)

@@ -2,10 +2,10 @@
 
 import fnmatch
 import re
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from faceworth.readers.reference_list import ReferenceList
 from faceworth.schemas.columns import SAMPLE_SCHEMA, cast_to_schema, normalize_text
@@ -14,24 +14,26 @@ from faceworth.schemas.fingerprints import hash_keys
 from faceworth.schemas.job import Input
 from faceworth.schemas.options import Options
 
+_NO_SUBJECT_LABELS = ("-1", "-1.0")  # Hugging Face's label of an unlabelled row, and scikit-learn's of noise
+
 
 def add_sample_keys(rows: pa.Table, source: Input, options: Options, reference_list: ReferenceList) -> pa.Table:
     """Return `rows` in SAMPLE_SCHEMA, followed by their other columns."""
     columns = {name: rows[name] for name in rows.column_names}
     sample_ids = rows["sample_id"].to_pylist()
-    names = list(map(normalize_text, sample_ids))
-    subjects = match_subjects(options.subject, names, source) if options.subject else _get_subjects(rows)
+    subjects = _get_subjects(rows, source, options)
     entry_indices = reference_list.find_entries(source.dataset, subjects, rows)
     is_reference = (entry_indices >= 0) | np.asarray(columns.get("is_reference", False))
     if options.references:
-        globs = (fnmatch.translate(normalize_text(glob).replace("\\", "/")) for glob in options.references)
-        is_reference |= np.array(list(map(re.compile("|".join(globs)).match, names)), bool)
-    has_subject = np.array(subjects, bool)
+        is_reference |= _match_globs(options.references, sample_ids)
+    has_subject = np.asarray(subjects.is_valid())
+    distinct_subjects = pc.dictionary_encode(subjects, null_encoding="encode")
+    subject_keys = hash_keys(source.dataset, distinct_subjects.dictionary.to_pylist())
     columns |= {
         "key": hash_keys(source.dataset, sample_ids),
-        "subject_key": hash_keys(source.dataset, subjects),
+        "subject_key": subject_keys[distinct_subjects.indices.to_numpy()],
         "dataset": pa.repeat(source.dataset, len(rows)),
-        "subject": pa.array(subjects, pa.string()),
+        "subject": subjects,
         "is_reference": is_reference & has_subject,
         "is_candidate": np.asarray(columns.get("is_candidate", True)) & has_subject & source.selects_references,
         "reference_list_index": entry_indices,
@@ -41,9 +43,23 @@ def add_sample_keys(rows: pa.Table, source: Input, options: Options, reference_l
     return cast_to_schema(table, pa.schema([*SAMPLE_SCHEMA, *other_fields]))
 
 
-def _get_subjects(rows: pa.Table) -> list[Any]:
-    subjects = rows["subject"].to_pylist() if "subject" in rows.column_names else [None] * len(rows)
-    return [subject and normalize_text(subject) for subject in subjects]
+def _get_subjects(rows: pa.Table, source: Input, options: Options) -> pa.Array:
+    """Return each row's normalised subject, or null."""
+    if options.subject:
+        sample_ids = list(map(normalize_text, rows["sample_id"].to_pylist()))
+        return pa.array(match_subjects(options.subject, sample_ids, source), pa.string())
+    if "subject" not in rows.column_names:
+        return pa.nulls(len(rows), pa.string())
+    subjects = rows["subject"].cast(pa.string()).combine_chunks().dictionary_encode()
+    null_labels = () if source.kind in ("folder", "zip") else _NO_SUBJECT_LABELS
+    names = [None if name in null_labels else normalize_text(name) for name in subjects.dictionary.to_pylist()]
+    return pa.array(names, pa.string()).take(subjects.indices)
+
+
+def _match_globs(globs: list[str], sample_ids: list[str]) -> np.ndarray:
+    patterns = (fnmatch.translate(normalize_text(glob).replace("\\", "/")) for glob in globs)
+    matches = map(re.compile("|".join(patterns)).match, map(normalize_text, sample_ids))
+    return np.fromiter(map(bool, matches), bool, len(sample_ids))
 
 
 def match_subjects(pattern: str, sample_ids: list[str], source: Input) -> list[str]:

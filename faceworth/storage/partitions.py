@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from faceworth.schemas.columns import EMBEDDING_PREFIX
 from faceworth.schemas.fingerprints import compute_fingerprint
@@ -11,6 +12,7 @@ from faceworth.storage.work_directory import WorkFile, open_work_directory
 
 PARTITION_ROWS = (8192, 16384)  # Minimum and maximum
 BLOCK_ROWS = (128, 384)
+DIMENSION_PREFIX = "dimension:"  # Of the column with the length of a comparator's given embeddings
 
 
 def split_content_defined(tables: Iterable[pa.Table], min_rows: int, max_rows: int) -> Iterator[pa.Table]:
@@ -33,7 +35,12 @@ def split_content_defined(tables: Iterable[pa.Table], min_rows: int, max_rows: i
 def split_into_partitions(split_index: int, tables: Iterable[pa.Table]) -> Iterator[tuple[str, pa.Table]]:
     """Yield the name and samples of each partition of one input split. The names sort in input order."""
     for index, samples in enumerate(split_content_defined(tables, *PARTITION_ROWS)):
-        yield f"{split_index:05d}-{index:05d}", samples
+        yield format_partition_name(split_index, index), samples
+
+
+def format_partition_name(split_index: int, index: int) -> str:
+    """Return the name of a split's partition number `index`."""
+    return f"{split_index:05d}-{index:05d}"
 
 
 def split_into_blocks(partition_name: str, samples: pa.Table) -> Partition:
@@ -44,11 +51,21 @@ def split_into_blocks(partition_name: str, samples: pa.Table) -> Partition:
 
 
 def fingerprint_columns(table: pa.Table, columns: list[str]) -> str:
+    """Return a fingerprint of the values of these `columns`."""
     return compute_fingerprint(*(table[name].to_pylist() for name in columns))
 
 
 def write_samples(job: Job, partition_name: str, samples: pa.Table) -> Partition:
-    """Write `samples` to the work directory, without given embeddings. Return the partition without its blocks."""
-    embedding_columns = [name for name in samples.column_names if name.startswith(EMBEDDING_PREFIX)]
-    open_work_directory(job).write_table(WorkFile.SAMPLES, samples.drop_columns(embedding_columns), partition_name)
+    """Write `samples` to the work directory, with only the lengths of given embeddings.
+
+    Returns:
+        The partition, without its blocks.
+    """
+    for name in samples.column_names:
+        if name.startswith(EMBEDDING_PREFIX):
+            dimensions = pc.list_value_length(samples[name])
+            dimension_name = DIMENSION_PREFIX + name.removeprefix(EMBEDDING_PREFIX)
+            samples = samples.drop_columns(name).append_column(dimension_name, dimensions)
+    # The file's digest must not depend on how the rows were divided into chunks.
+    open_work_directory(job).write_table(WorkFile.SAMPLES, samples.combine_chunks(), partition_name)
     return Partition(partition_name, len(samples))

@@ -24,11 +24,11 @@ from faceworth.schemas.fingerprints import compute_digest
 from faceworth.schemas.job import Job, Partition
 from faceworth.storage.calibration_run import CalibrationRun
 from faceworth.storage.given_embeddings import import_partition
-from faceworth.storage.partitions import split_into_partitions, write_samples
+from faceworth.storage.partitions import split_into_partitions
 from faceworth.storage.progress import Stage
 from faceworth.transforms import metrics
 from faceworth.transforms.fan_out import DataclassTransform, MergeFn, TaskFn
-from faceworth.transforms.list_images import assign_blocks
+from faceworth.transforms.list_images import write_image_partition
 
 _MAX_MEAN_SPLIT_ROWS = 8192
 
@@ -109,7 +109,9 @@ class ImportElementsFn(TaskFn):
     stage = Stage.LISTING
 
     def process(self, split: tuple[int, Iterable[dict[str, Any]]], plan: ImportPlan) -> Iterator[Partition]:
-        (split_index, rows), job, (source,) = split, plan.job, plan.job.inputs
+        split_index, rows = split
+        job = plan.job
+        (source,) = job.inputs
         with metrics.measure_latency(self.stage):
             reference_list = self.load_shared(lambda: ReferenceList(job.reference_list_path))
             batch = elements.create_batch(rows, plan.columns, job.options)
@@ -118,7 +120,7 @@ class ImportElementsFn(TaskFn):
             change_token = "" if job.has_images else _hash_table(table)
             for name, samples in split_into_partitions(split_index, [table]):
                 if job.has_images:
-                    yield assign_blocks(write_samples(job, name, samples), job)
+                    yield write_image_partition(job, name, samples)
                 else:
                     yield import_partition(job, name, samples, elements.SOURCE_NAME, change_token)
                 self.report_progress(job, len(samples))

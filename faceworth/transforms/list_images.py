@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
@@ -9,12 +10,19 @@ import pyarrow as pa
 from faceworth.readers.images import get_change_tokens
 from faceworth.readers.listing import SampleLister, get_path_ranges
 from faceworth.schemas.job import InputSplit, Job, Partition, PathRange
+from faceworth.schemas.skipped_files import SkippedFiles
 from faceworth.storage import filesystem
 from faceworth.storage.directories import find_spelling
-from faceworth.storage.partitions import split_into_blocks, split_into_partitions, write_samples
+from faceworth.storage.listing_files import (
+    ListingFile,
+    PartitionTask,
+    plan_partitions,
+    read_partition_samples,
+    write_listing_files,
+)
+from faceworth.storage.partitions import split_into_blocks, write_samples
 from faceworth.storage.prefetch import prefetch
 from faceworth.storage.progress import Stage
-from faceworth.storage.work_directory import WorkFile, open_work_directory
 from faceworth.transforms import metrics
 from faceworth.transforms.fan_out import DataclassTransform, DistributeTasks, TaskFn
 
@@ -26,35 +34,50 @@ class ListingTask:
     path_range: PathRange
 
 
+@dataclass(frozen=True)
+class Listing:
+    """The result of one ListingTask."""
+
+    task: ListingTask
+    files: list[ListingFile]
+    skipped: SkippedFiles
+
+
 @dataclass(eq=False)
 class ListImages(DataclassTransform):
-    """InputSplits -> their Partitions, once the samples are written to the work directory.
+    """InputSplits -> (their Partitions, pairs of a data set and its SkippedFiles).
 
-    A split's listings are joined before they are partitioned, so the result is independent of the parallelism.
+    The samples are written to the work directory. A split's partitions are planned from the descriptors of all its
+    listing files, so they are independent of the parallelism, and each is written by a task of its own.
     """
 
     job: Job
 
-    def expand(self, splits: beam.PCollection[InputSplit]) -> beam.PCollection[Partition]:
-        return (
+    def expand(self, splits: beam.PCollection[InputSplit]) -> Any:  # Beam accepts no tuple of PCollections as a hint.
+        listings = (
             splits
             | "CreateTasks" >> beam.FlatMap(create_listing_tasks)
             | DistributeTasks()
             | "WriteListings" >> beam.ParDo(WriteListingsFn(self.job))
-            | beam.GroupByKey()
-            | "WritePartitions" >> beam.FlatMap(write_partitions, self.job)
-            | "DistributePartitions" >> DistributeTasks()
-            | "AssignBlocks" >> beam.Map(assign_blocks, self.job)
         )
+        partitions = (
+            listings
+            | beam.GroupByKey()
+            | "PlanPartitions" >> beam.FlatMap(create_partition_tasks)
+            | "DistributePartitions" >> DistributeTasks()
+            | "WritePartitions" >> beam.Map(run_partition_task, self.job)
+        )
+        return partitions, listings | "GetSkippedFiles" >> beam.Map(get_skipped_files)
 
 
 def create_listing_tasks(split: InputSplit) -> Iterator[ListingTask]:
+    """Yield a task for each part of `split` that can be listed separately."""
     for index, path_range in enumerate(get_path_ranges(split)):
         yield ListingTask(split, index, path_range)
 
 
 class WriteListingsFn(TaskFn):
-    """ListingTask -> (split index, name) of each listing file that it writes. The names sort in input order."""
+    """ListingTask -> (split index, its Listing), once the listing files are written."""
 
     stage = Stage.LISTING
 
@@ -62,38 +85,49 @@ class WriteListingsFn(TaskFn):
         super().__init__()
         self._job = job
 
-    def process(self, task: ListingTask) -> Iterator[tuple[int, str]]:
+    def process(self, task: ListingTask) -> Iterator[tuple[int, Listing]]:
+        listing = Listing(task, [], SkippedFiles())
         with metrics.measure_latency(self.stage):
-            tables = self.load_shared(lambda: SampleLister(self._job)).list_samples(task.split, task.path_range)
-            for name, samples in split_into_partitions(task.range_index, tables):
-                open_work_directory(self._job).write_table(WorkFile.LISTING, samples, f"{task.split.index}-{name}")
-                self.report_progress(self._job, len(samples))
-                yield task.split.index, f"{task.split.index}-{name}"
+            lister = self.load_shared(lambda: SampleLister(self._job))
+            tables = lister.list_samples(task.split, task.path_range, listing.skipped)
+            for file in write_listing_files(self._job, f"{task.split.index}-{task.range_index}", tables):
+                listing.files.append(file)
+                self.report_progress(self._job, file.row_count)
+        yield task.split.index, listing
 
 
-def write_partitions(listings: tuple[int, Iterable[str]], job: Job) -> Iterator[Partition]:
-    """Join the listing files of one split, and write them as partitions without blocks."""
-    (split_index, names), work_directory = listings, open_work_directory(job)
-    thread_count = filesystem.get_io_concurrency(job.work_directory)
-    tables = prefetch(lambda name: work_directory.read_table(WorkFile.LISTING, name), sorted(names), thread_count)
-    for name, samples in split_into_partitions(split_index, tables):
-        yield write_samples(job, name, samples)
+def get_skipped_files(keyed_listing: tuple[int, Listing]) -> tuple[str, SkippedFiles]:
+    """Return a listing's data set and the files that it skipped."""
+    _, listing = keyed_listing
+    return listing.task.split.source.dataset, listing.skipped
 
 
-def assign_blocks(partition: Partition, job: Job) -> Partition:
-    samples = open_work_directory(job).read_table(WorkFile.SAMPLES, partition.name)
+def create_partition_tasks(group: tuple[int, Iterable[Listing]]) -> Iterator[PartitionTask]:
+    """Yield the partitions of one split, given its index and listings."""
+    split_index, listings = group
+    ordered_listings = sorted(listings, key=lambda listing: listing.task.range_index)
+    yield from plan_partitions(split_index, [file for listing in ordered_listings for file in listing.files])
+
+
+def run_partition_task(task: PartitionTask, job: Job) -> Partition:
+    """Copy a partition's samples from the listing files to its own file."""
+    return write_image_partition(job, task.name, read_partition_samples(job, task))
+
+
+def write_image_partition(job: Job, name: str, samples: pa.Table) -> Partition:
+    """Write `samples` to the work directory, and return their partition with its blocks."""
     if samples["change_token"].null_count:  # A manifest's images are looked up here, on many workers.
-        rows = samples.select(["uri", "error"]).to_pydict()
-        uris = list(
-            prefetch(
-                find_spelling, [uri or "" for uri in rows["uri"]], filesystem.get_io_concurrency(rows["uri"][0] or "")
-            )
-        )
-        tokens = [
-            f"0:{error}" if error else token
-            for token, error in zip(get_change_tokens(uris), rows["error"], strict=True)
-        ]
-        for name, values in (("uri", uris), ("change_token", tokens)):
-            samples = samples.set_column(samples.column_names.index(name), name, pa.array(values))
-        write_samples(job, partition.name, samples)
-    return split_into_blocks(partition.name, samples)
+        samples = _look_up_images(samples)
+    write_samples(job, name, samples)
+    return split_into_blocks(name, samples)
+
+
+def _look_up_images(samples: pa.Table) -> pa.Table:
+    """Return `samples` with the change tokens of their files, and with their URIs as the file system spells them."""
+    listed_uris = samples["uri"].fill_null("").to_pylist()
+    uris = list(prefetch(find_spelling, listed_uris, filesystem.get_io_concurrency(listed_uris[0])))
+    tokens_and_errors = zip(get_change_tokens(uris), samples["error"].to_pylist(), strict=True)
+    tokens = [f"0:{error}" if error else token for token, error in tokens_and_errors]
+    for name, values in (("uri", uris), ("change_token", tokens)):
+        samples = samples.set_column(samples.column_names.index(name), name, pa.array(values))
+    return samples

@@ -1,6 +1,6 @@
 """The planning stage."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,9 +14,12 @@ from faceworth.inference.planning import create_plan
 from faceworth.readers.alignment import validate_alignment
 from faceworth.readers.conventions import validate_conventions
 from faceworth.readers.inputs import split_inputs
+from faceworth.readers.sample_summaries import KeyRangeSummary, ListedSamples, PartitionSummary, collect_summaries
+from faceworth.readers.usability_checks import validate_usable_samples
 from faceworth.readers.validation import validate_samples
 from faceworth.schemas.errors import FaceworthError
-from faceworth.schemas.job import Job, Partition
+from faceworth.schemas.job import Job
+from faceworth.schemas.skipped_files import SkippedFiles
 from faceworth.schemas.stages import Plan
 from faceworth.storage.given_embeddings import delete_unpublished_blocks
 from faceworth.storage.labels import read_run
@@ -28,6 +31,7 @@ from faceworth.transforms.fan_out import DataclassTransform
 from faceworth.transforms.import_elements import ImportElements
 from faceworth.transforms.import_embeddings import ImportEmbeddings
 from faceworth.transforms.list_images import ListImages
+from faceworth.transforms.summarize_samples import SummarizeSamples
 
 
 @dataclass(eq=False)
@@ -49,6 +53,7 @@ class PlanRun(DataclassTransform):
 
     def expand(self, source: Any) -> beam.PCollection[Plan]:  # Beam accepts no union of PBegin and PCollection.
         _validate_source(source, self.job)
+        skipped_files: AsList | list = []
         if self.job.reads_pcollection:
             jobs, partitions = source | ImportElements(self.job)
         else:
@@ -56,8 +61,14 @@ class PlanRun(DataclassTransform):
                 source | beam.Impulse() | "CreateJob" >> beam.Map(lambda _, job: job, self.job).with_output_types(Job)
             )
             splits = jobs | "SplitInputs" >> beam.FlatMap(split_inputs)
-            partitions = splits | (ListImages(self.job) if self.job.has_images else ImportEmbeddings(self.job))
-        plans = jobs | "IndexSubjectsAndPlan" >> beam.ParDo(CreatePlanFn(), AsList(partitions))
+            if self.job.has_images:
+                partitions, skipped = splits | ListImages(self.job)
+                skipped_files = AsList(skipped)
+            else:
+                partitions = splits | ImportEmbeddings(self.job)
+        summaries, key_ranges = partitions | SummarizeSamples(self.job)
+        create_plans = beam.ParDo(CreatePlanFn(), AsList(summaries), AsList(key_ranges), skipped_files)
+        plans = jobs | "IndexSubjectsAndPlan" >> create_plans
         _ = (
             plans
             | "KeepUpToDate" >> beam.Filter(lambda plan: plan.is_up_to_date)
@@ -69,19 +80,27 @@ class PlanRun(DataclassTransform):
 class CreatePlanFn(beam.DoFn):
     """Job -> its Plan, once the samples are validated and the table of subjects is written."""
 
-    def process(self, job: Job, partitions: Iterable[Partition]) -> Iterator[Plan]:
-        partitions = sorted(partitions, key=lambda partition: partition.name)
+    def process(
+        self,
+        job: Job,
+        summaries: Iterable[PartitionSummary],
+        key_ranges: Iterable[KeyRangeSummary],
+        skipped_files: Iterable[tuple[str, SkippedFiles]],
+    ) -> Iterator[Plan]:
+        listed = collect_summaries(summaries, key_ranges, skipped_files)
         try:
-            yield validate_and_plan(job, partitions)
+            yield validate_and_plan(job, listed)
         except FaceworthError:
             if not job.has_images:
-                delete_unpublished_blocks(job, partitions)
+                delete_unpublished_blocks(job, [summary.partition for summary in listed.partitions])
             raise
 
 
-def validate_and_plan(job: Job, partitions: Sequence[Partition]) -> Plan:
+def validate_and_plan(job: Job, listed: ListedSamples) -> Plan:
     """Run every check that precedes inference. Only the work directory is written to."""
-    summary, work_directory = validate_samples(job, partitions), open_work_directory(job)
+    partitions = [summary.partition for summary in listed.partitions]
+    summary = validate_samples(job, listed)
+    work_directory = open_work_directory(job)
     work_directory.write_table(WorkFile.SUBJECTS, summary.subjects)
 
     def read_present_keys() -> Iterator[np.ndarray]:
@@ -93,7 +112,8 @@ def validate_and_plan(job: Job, partitions: Sequence[Partition]) -> Plan:
     plan = create_plan(job, partitions, summary.counts, summary.extra_schema, summary.digest)
     if plan.is_up_to_date:
         return plan
-    allowance, notes = validate_removals(job, read_present_keys()), summary.counts.notes
+    allowance = validate_removals(job, read_present_keys())
+    notes = (*summary.counts.notes, *validate_usable_samples(job, listed))
     if job.has_images:
         notes += (*validate_alignment(job, partitions), *describe_comparators(job))
     if plan.pending_blocks:
@@ -105,7 +125,7 @@ def discard_plan(plan: Plan) -> None:
     """End a job whose result is already published."""
     run = read_run(plan.job.output_directory)
     metrics.count_statuses(run.counts["status"])
-    metrics.count_embeddings(embedded_count=0, cache_hit_count=plan.counts.image_count * plan.job.has_images)
+    metrics.count_embeddings(embedded_count=0, cache_hit_count=plan.counts.image_count if plan.job.has_images else 0)
     delete_temporary_files(plan.job, run)
 
 
