@@ -9,17 +9,15 @@ from faceworth import __version__
 from faceworth.schemas import options
 
 _SPLITS = ("train", "validation", "test")
-_QUALITY_OPTION: dict[str, Any] = {
-    "action": "append",
-    "default": [],
-    "metavar": "NAME=FILE",
-    "help": "also evaluate the scores in FILE or in an output of `score`, where higher is better; repeatable",
+_DEVICE_OPTION: dict[str, Any] = {
+    "choices": get_args(options.Device),
+    "help": "run the models on this device (default: a GPU if present)",
 }
 _SLICE_OPTION: dict[str, Any] = {
     "dest": "slices",
     "action": "append",
     "metavar": "COLUMN",
-    "help": "show the labels by the values of this manifest column in the report; repeatable",
+    "help": "show the labels by the values of this column of the labels or the manifest; repeatable",
 }
 
 
@@ -118,7 +116,7 @@ def _add_model_group(parser: ArgumentParser) -> _ArgumentGroup:
     add(
         "--aligned",
         choices=get_args(options.Aligned),
-        help="trust (yes) or detect in (no) the images that pass for aligned crops (default: check a sample of them)",
+        help="trust (yes) or detect in (no) the images of 112 x 112 pixels (default: check a sample of them)",
     )
     add(
         "--comparator",
@@ -131,9 +129,9 @@ def _add_model_group(parser: ArgumentParser) -> _ArgumentGroup:
         "--preprocess",
         action="append",
         metavar="NAME=SPEC",
-        help="state a comparator's input convention, such as bgr,mean=0,std=255; repeatable (default: infer and check)",
+        help="state a model's input convention, such as bgr,mean=0,std=255; repeatable (default: infer and check)",
     )
-    add("--device", choices=get_args(options.Device), help="run the models on this device (default: a GPU if present)")
+    add("--device", **_DEVICE_OPTION)
     add(
         "--precision",
         choices=get_args(options.Precision),
@@ -182,7 +180,7 @@ def _add_output_arguments(parser: ArgumentParser) -> None:
         help="write the run to DIR; an earlier run there is resumed or updated",
     )
     add = parser.add_argument
-    add("--allow-removal", action="store_true", help="go on if over a tenth of the earlier run's images are missing")
+    add("--allow-removal", action="store_true", help="continue if over a tenth of the earlier run's images are missing")
     add("--dry-run", action="store_true", help="validate the inputs and print counts and estimates, but write nothing")
 
 
@@ -231,6 +229,8 @@ def _add_train_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("runs", nargs="+", metavar="DIR", help="train on the labels in these output directories")
     add("--out", dest="path", required=True, metavar="FILE.onnx", help="write the model to this file")
+    add("--target", metavar="COLUMN", help="predict this column (default: pooled_label, or label in a run without it)")
+    add("--device", **_DEVICE_OPTION)
     add("--backbone", metavar="FILE", help="build on this recognition model (default: the first ONNX comparator)")
     add("--seed", type=int, metavar="N", help="seed the evaluated sample of a large run (default: 0)")
 
@@ -250,32 +250,58 @@ def _add_references_arguments(parser: ArgumentParser) -> None:
     _add_job_group(parser)
 
 
+def _add_evaluation_group(parser: ArgumentParser) -> None:
+    """Add the options that `evaluate` and `report` share."""
+    add = parser.add_argument_group("qualities and pairs").add_argument
+    repeatable: dict[str, Any] = {"action": "append", "default": []}
+    add(
+        "--quality",
+        dest="qualities",
+        metavar="NAME=FILE",
+        help="also evaluate the scores in FILE or in an output of `score`, where higher is better; repeatable",
+        **repeatable,
+    )
+    add(
+        "--model", dest="models", metavar="NAME=FILE", help="also evaluate this quality model; repeatable", **repeatable
+    )
+    add(
+        "--preprocess",
+        metavar="NAME=SPEC",
+        help="state a --model's input convention, such as mean=127.5,std=127.5; repeatable (default: RGB in [0, 1])",
+        **repeatable,
+    )
+    add("--device", **_DEVICE_OPTION)
+    add("--pairs", metavar="FILE", help="evaluate on this list of pairs, such as LFW's, CALFW's or a table")
+    add("--split", choices=_SPLITS, help="evaluate only on the subjects of this split")
+    add("--keep-flagged", action="store_true", help="include the images that the run has flagged")
+    add("--keep-trained", action="store_true", help="include the subjects that a quality model was trained on")
+
+
 def _add_report_arguments(parser: ArgumentParser) -> None:
     _add_run_argument(parser)
+    _add_evaluation_group(parser)
     add = parser.add_argument
-    add("--quality", **_QUALITY_OPTION)
-    add("--thumbnails", action="store_true", help="show example faces of each band")
+    add(
+        "--curve",
+        dest="curves",
+        action="append",
+        default=[],
+        metavar="QUALITY[=TITLE]",
+        help="draw only this quality, under this title; repeatable",
+    )
+    add("--thumbnails", action="store_true", help="show example faces")
     add("--slice", **_SLICE_OPTION)
-    add("--plots", metavar="DIR", help="also save each figure in this directory")
-    add("--plot-format", choices=("svg", "pdf"), help="save the figures in this format (default: svg)")
+    add("--plots", metavar="DIR", help="also save each figure, and each panel alone, in this directory")
+    add("--plot-format", choices=("svg", "pdf", "png"), help="save the figures in this format (default: svg)")
 
 
 def _add_evaluate_arguments(parser: ArgumentParser) -> None:
     _add_run_argument(parser)
+    _add_evaluation_group(parser)
     add = parser.add_argument
-    add("--quality", **_QUALITY_OPTION)
-    add(
-        "--model",
-        dest="models",
-        action="append",
-        default=[],
-        metavar="NAME=FILE",
-        help="also evaluate this quality model; repeatable",
-    )
-    add("--pairs", metavar="FILE", help="evaluate on the pairs in LFW's pairs.txt or in this table")
-    add("--split", choices=_SPLITS, help="evaluate only on the subjects of this split")
     add("--seed", type=int, metavar="N", help="seed the sample on which a large run is evaluated (default: 0)")
     add("--json", metavar="FILE", help="also write every pAUC and curve to FILE")
+    add("--table", metavar="FILE.csv|FILE.tex", help="also write every pAUC as CSV or as LaTeX tables")
 
 
 def _add_export_arguments(parser: ArgumentParser) -> None:

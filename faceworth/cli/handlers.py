@@ -7,6 +7,8 @@ from faceworth.cli import evaluation_formatting, formatting
 from faceworth.cli.arguments import format_label_command
 from faceworth.schemas.options import parse_name_value_pairs
 
+_MAPPING_OPTIONS = {"qualities": "--quality", "models": "--model", "preprocess": "--preprocess", "curves": "--curve"}
+
 
 def handle_demo(output_directory: str, **options: Any) -> None:
     from faceworth.commands.demo import compute_mean_labels, run_demo
@@ -23,14 +25,20 @@ def handle_label(
 ) -> None:
     from faceworth.commands.job import parse_options
     from faceworth.commands.label import plan_job, run_job
+    from faceworth.commands.score import store_training_digests
 
     options = parse_options(inputs, output_directory, keywords)
     if dry_run:
         print(formatting.format_dry_run(plan_job(options, beam_options)))
-    elif run := run_job(options, beam_options, show_progress=True):
-        print(formatting.format_summary(run) if run.has_labels else formatting.format_score_summary(run))
-    else:
+        return
+    run = run_job(options, beam_options, show_progress=True)
+    if run is None:
         print("Beam's --dry_run built the job and submitted nothing.")
+    elif run.has_labels:
+        print(formatting.format_summary(run))
+    else:
+        store_training_digests(options)
+        print(formatting.format_score_summary(run))
 
 
 def handle_score(**keywords: Any) -> None:
@@ -53,25 +61,16 @@ def handle_references(path: str, **options: Any) -> None:
     print(*(f"Contact sheet: {page_path}" for page_path in page_paths), sep="\n")
 
 
-def handle_report(quality: list[str], **options: Any) -> None:
+def handle_report(**options: Any) -> None:
     from faceworth.commands.report import write_report
 
-    print("Wrote", write_report(qualities=parse_name_value_pairs(quality, "--quality"), **options))
+    print("Wrote", write_report(**_parse_mappings(options)))
 
 
-def handle_evaluate(
-    output_directory: str, quality: list[str], models: list[str], json: str | None = None, **options: Any
-) -> None:
-    from faceworth.commands.evaluate import evaluate, write_evaluation_json
+def handle_evaluate(output_directory: str, json: str | None = None, table: str | None = None, **options: Any) -> None:
+    from faceworth.commands.evaluate import evaluate
 
-    evaluation = evaluate(
-        output_directory,
-        parse_name_value_pairs(quality, "--quality"),
-        models=parse_name_value_pairs(models, "--model"),
-        **options,
-    )
-    if json:
-        write_evaluation_json(evaluation, json)
+    evaluation = evaluate(output_directory, json_path=json, table=table, **_parse_mappings(options))
     print(evaluation_formatting.format_pauc_tables(evaluation))
 
 
@@ -87,3 +86,12 @@ def handle_train_on_top(output_directory: str, comparator: str, path: str, **opt
     result = train_on_top(output_directory, comparator, path, **options)
     print(f"Trained on {result.images:,} images of {result.subjects:,} subjects; accuracy {result.accuracy:.1%}.")
     print(f"Use it with `faceworth label ... --on-top {comparator}={path}`.")
+
+
+def _parse_mappings(options: dict[str, Any]) -> dict[str, Any]:
+    """Return `options` with each list of NAME=VALUE arguments as a mapping."""
+    return {
+        keyword: parse_name_value_pairs(value, _MAPPING_OPTIONS[keyword]) if keyword in _MAPPING_OPTIONS else value
+        for keyword, value in options.items()
+        if value != []
+    }

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from faceworth.schemas.errors import FaceworthError
-from faceworth.schemas.options import PathLike, validate_choice
+from faceworth.schemas.options import PathLike, validate_choice, validate_seed
 from faceworth.scoring.embeddings import has_embedding
 from faceworth.storage import filesystem
 from faceworth.storage.labels import find_variants, has_flag, has_value
@@ -45,6 +45,7 @@ def train_on_top(
     Raises:
         FaceworthError: If the embeddings are missing, an argument is invalid, or the split has only one subject.
     """
+    validate_seed(seed)
     reader = RunReader.open(out, "train-on-top")
     if not reader.run.has_labels:
         raise FaceworthError(f"{out} is the output of `faceworth score`, which has no subjects to train on")
@@ -76,4 +77,6 @@ def train_on_top(
 def _is_training_row(labels: pa.Table) -> np.ndarray:
     """Variants are excluded, or the model would learn to be stable on the degradations that SER-FIQ must detect."""
     is_photo_with_face = np.asarray(labels["error"].is_null()) & ~find_variants(labels)
-    return has_value(labels, "split", "train") & is_photo_with_face & ~has_flag(labels, "wrong_subject")
+    return (
+        has_value(labels, "split", "train") & is_photo_with_face & ~has_flag(labels, "wrong_subject", "duplicate_image")
+    )

@@ -1,104 +1,92 @@
-"""Fixed lists of pairs: LFW's pairs.txt, a table of pairs, or those of an InsightFace .bin input."""
+"""Fixed lists of pairs, matched to a run's rows: a user's list, or those of an InsightFace .bin input."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from faceworth.evaluation.external_scores import match_ids
-from faceworth.readers.reference_list import normalize_sample_path
-from faceworth.readers.tables import TableBatch, read_batches
-from faceworth.schemas.columns import normalize_column_name
+from faceworth.evaluation.image_ids import AMBIGUOUS, match_ids, normalize_id, read_image_ids
+from faceworth.evaluation.pair_lists import read_pair_list
+from faceworth.readers.pair_set import MATED_COLUMN, read_pair_set
 from faceworth.schemas.errors import FaceworthError
-from faceworth.schemas.run import Run
-
-_MATED_COLUMNS = ("mated", "is_mated", "same", "is_same", "issame", "genuine", "match", "is_match", "label", "target")
-_TRUTH_VALUES = {
-    **dict.fromkeys(("1", "1.0", "true", "yes", "mated", "same", "genuine"), True),
-    **dict.fromkeys(("0", "0.0", "-1", "false", "no", "non-mated", "different", "impostor"), False),
-}
-_match_id_column = re.compile(
-    r"(?:image|img|path|file|filename|sample|sample_id|id|uri)_?(?:[12ab]|left|right)"
-    r"|(?:left|right|first|second|probe|reference)(?:_(?:id|image|path))?|[ab]"
-).fullmatch
+from faceworth.schemas.options import PathLike
+from faceworth.storage import filesystem
+from faceworth.storage.run_reader import RunReader
 
 
 @dataclass(frozen=True)
-class Protocol:
-    rows: np.ndarray  # (pairs, 2): indices of the run's rows, or -1 for an image that it lacks
+class PairProtocol:
+    """A list of pairs of a run's images."""
+
+    rows: np.ndarray  # (pairs, 2): indices of the run's rows, or negative for an image that it lacks
     is_mated: np.ndarray
+    notes: tuple[str, ...] = ()
 
 
-def read_protocol(path: str, images: pa.Table) -> Protocol:
-    """`images` has the run's dataset, sample_id, uri and subject. Raises FaceworthError."""
-    pairs: list[tuple[str, str, bool | None]] = []
-    for batch in read_batches(path, _is_header, "image1, image2 and mated", lambda _: ("\0", ["line"])):
-        pairs += _parse_table(batch) if batch.table.num_columns > 1 else _parse_lines(batch)
-    if not pairs:
-        raise FaceworthError(f"{path} has no pairs")
-    ids = pa.chunked_array([[normalize_sample_path(name) for pair in pairs for name in pair[:2]]])
-    rows = match_ids(ids, images).reshape(-1, 2)
-    if not (rows >= 0).all(axis=1).any():
+def load_protocol(reader: RunReader, path: PathLike | None) -> PairProtocol | None:
+    """Return the list at `path`, or else the pairs of the run's .bin inputs, if it has any. Raises FaceworthError."""
+    if path:
+        return read_protocol(filesystem.normalize_path(path), read_image_ids(reader, "subject"))
+    paths = {source["dataset"]: source["path"] for source in reader.run.inputs if source["kind"] == "pairs"}
+    return _load_input_protocol(reader, paths) if paths else None
+
+
+def read_protocol(path: str, images: pa.Table) -> PairProtocol:
+    """Read a list of pairs. `images` has the run's dataset, sample_id, uri and subject. Raises FaceworthError."""
+    pairs = read_pair_list(path)
+    ids = pa.chunked_array([[normalize_id(name) for pair in pairs for name in (pair.left, pair.right)]])
+    datasets = pa.chunked_array([[pair.dataset for pair in pairs for _ in range(2)]])
+    rows = match_ids(ids, images, datasets).reshape(-1, 2)
+    is_matched = (rows >= 0).all(axis=1)
+    if not is_matched.any() and (rows == AMBIGUOUS).any():
+        example = ids[np.argmax(rows == AMBIGUOUS)]
         raise FaceworthError(
-            f"{path} has no pair of the run's images: it has ids like {ids[0]}, the run {images['sample_id'][0]}"
+            f"{path}: ids like {example} fit several images; begin each with its data set or directory"
         )
-    if pairs[0][2] is not None:
-        return Protocol(rows, np.array([pair[2] for pair in pairs], bool))
-    if images["subject"].take(rows[rows >= 0]).null_count:
-        raise FaceworthError(f"{path} needs a column `mated`, because the run's images have no subjects")
-    return Protocol(rows, _have_same_subject(images, rows))
+    if not is_matched.any():
+        raise FaceworthError(
+            f"{path} has no pair of the run's images: it has ids like {str(ids[0])[:200]}, "
+            f"the run {images['sample_id'][0]}"
+        )
+    has_subjects = images["subject"].take(rows[rows >= 0]).null_count == 0
+    has_same_subject = _compare_subjects(images, rows)
+    if pairs[0].is_mated is None:
+        if not has_subjects:
+            raise FaceworthError(f"{path} needs a column `mated`, because the run's images have no subjects")
+        return PairProtocol(rows, has_same_subject, ("The list has no column `mated`, so the run's subjects decide.",))
+    is_mated = np.array([pair.is_mated for pair in pairs], bool)
+    conflict_count = np.count_nonzero(is_matched & (is_mated != has_same_subject))
+    if has_subjects and conflict_count:
+        note = f"For {conflict_count:,} of its pairs, the run's subjects contradict the list, which is followed."
+        return PairProtocol(rows, is_mated, (note,))
+    return PairProtocol(rows, is_mated)
 
 
-def get_input_protocol(run: Run, images: pa.Table) -> Protocol | None:
-    """Return the pairs of the run's .bin inputs, which are their consecutive images."""
-    if not (datasets := [source["dataset"] for source in run.inputs if source["kind"] == "pairs"]):
-        return None
-    is_listed = pc.and_(pc.is_in(images["dataset"], pa.array(datasets)), pc.utf8_is_digit(images["sample_id"]))
+def _load_input_protocol(reader: RunReader, paths: dict[str, str]) -> PairProtocol:
+    """Return the pairs of .bin files, which are their consecutive images. `paths` has each data set's file."""
+    has_flags = MATED_COLUMN in next(reader.iter_tables()).column_names
+    images = read_image_ids(reader, "subject", MATED_COLUMN) if has_flags else read_image_ids(reader, "subject")
+    is_listed = pc.and_(pc.is_in(images["dataset"], pa.array(paths)), pc.utf8_is_digit(images["sample_id"]))
     rows = np.flatnonzero(is_listed).reshape(-1, 2)
-    return Protocol(rows, _have_same_subject(images, rows))
+    if has_flags:
+        return PairProtocol(rows, images[MATED_COLUMN].take(rows[:, 0]).cast(pa.bool_()).to_numpy())
+    # Runs of formats 1 and 2 do not store the flags.
+    if all(map(filesystem.is_file, paths.values())):
+        pair_sets = [read_pair_set(path) for path in paths.values()]
+        uris = [uri for table, _ in pair_sets for uri in table["uri"].to_pylist()]
+        if uris == images["uri"].take(rows.ravel()).to_pylist():
+            return PairProtocol(rows, np.concatenate([is_mated for _, is_mated in pair_sets]))
+    note = (
+        "The .bin input has moved or changed, so a pair counts as mated if any mated pairs connect its images; "
+        "rerun on the file to follow its own flags."
+    )
+    return PairProtocol(rows, _compare_subjects(images, rows), (note,))
 
 
-def _have_same_subject(images: pa.Table, rows: np.ndarray) -> np.ndarray:
-    left, right = (images.take(np.maximum(side, 0)) for side in rows.T)
-    return np.all([pc.equal(left[name], right[name]).fill_null(False) for name in ("dataset", "subject")], axis=0)
-
-
-def _is_header(names: set[str]) -> bool:
-    return len(list(filter(_match_id_column, names))) == 2
-
-
-def _parse_table(batch: TableBatch) -> list[tuple[str, str, bool | None]]:
-    names = filter(_match_id_column, map(normalize_column_name, batch.table.column_names))
-    left, right = (batch.get_strings(name) or [] for name in names)
-    flags: list[bool | None] = [
-        _parse_flag(batch, index, cell) for index, cell in enumerate(batch.get_strings(*_MATED_COLUMNS) or [])
-    ]
-    return list(zip(left, right, flags or [None] * len(left), strict=True))
-
-
-def _parse_lines(batch: TableBatch) -> list[tuple[str, str, bool | None]]:
-    """A line is LFW's `name i j` or `name1 i name2 j`, or two paths with or without a flag."""
-    pairs: list[tuple[str, str, bool | None]] = []
-    for index, line in enumerate(batch.get_strings("line") or []):
-        match re.split(r"\s*[\t,;]\s*" if re.search("[\t,;]", line) else " +", line.strip(",; \t")):
-            case [name, first, second] if first.isdigit() and second.isdigit() and not name.isdigit():
-                pairs.append((_format_lfw_id(name, first), _format_lfw_id(name, second), True))
-            case [name, first, other_name, second] if first.isdigit() and second.isdigit():
-                pairs.append((_format_lfw_id(name, first), _format_lfw_id(other_name, second), name == other_name))
-            case [first, second, *flag] if "." in first and "." in second and len(flag) < 2:
-                pairs.append((first, second, _parse_flag(batch, index, flag[0]) if flag else None))
-            case _ if pairs or int(batch.row_labels[0]) > 50:  # LFW's first line has the counts.
-                raise batch.create_error(index, "a pair must be `name i j`, `name1 i name2 j` or two paths")
-    return pairs
-
-
-def _format_lfw_id(name: str, number: str) -> str:
-    return f"{name}/{name}_{int(number):04d}.jpg"
-
-
-def _parse_flag(batch: TableBatch, index: int, cell: str) -> bool:
-    if cell.lower() not in _TRUTH_VALUES:
-        raise batch.create_error(index, f"whether a pair is mated must be 1 or 0, not {cell!r}")
-    return _TRUTH_VALUES[cell.lower()]
+def _compare_subjects(images: pa.Table, rows: np.ndarray) -> np.ndarray:
+    """Return whether both images of each pair have the same data set and subject."""
+    left = images.take(np.maximum(rows[:, 0], 0))
+    right = images.take(np.maximum(rows[:, 1], 0))
+    is_equal = pc.and_(pc.equal(left["dataset"], right["dataset"]), pc.equal(left["subject"], right["subject"]))
+    return np.asarray(is_equal.fill_null(False))

@@ -1,103 +1,36 @@
 """Evaluating quality measures by how well they predict recognition errors."""
 
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, reduce
 
 import numpy as np
 import pyarrow as pa
 
-from faceworth.evaluation import edc
+from faceworth.evaluation import edc, sampling
 from faceworth.evaluation.bootstrap import SubjectBootstrap
-from faceworth.evaluation.edc import Curve
-from faceworth.evaluation.external_scores import ExternalScores
-from faceworth.evaluation.pairs import ScoredPairs, sample_images, score_pairs
-from faceworth.evaluation.protocols import Protocol
-from faceworth.schemas.columns import STORED_QUALITIES
-from faceworth.schemas.job import QUALITY_PREFIX
-from faceworth.schemas.options import FUSIONS
-from faceworth.schemas.run import Run
-from faceworth.scoring.identity import group_duplicates
-from faceworth.storage.labels import has_value
+from faceworth.evaluation.curves import PairAnalysis
+from faceworth.evaluation.pairs import (
+    MAX_NON_MATED_IMAGES,
+    score_listed_pairs,
+    score_mated_pairs,
+    score_non_mated_pairs,
+)
+from faceworth.evaluation.persons import identify_persons
+from faceworth.evaluation.protocol_selection import select_protocol_pairs
+from faceworth.evaluation.protocols import PairProtocol, load_protocol
+from faceworth.evaluation.quality_columns import list_quality_columns
+from faceworth.evaluation.results import PROBE_PROBE, PROBE_REFERENCE, PROTOCOL, Evaluation
+from faceworth.evaluation.sampling import SubjectScan
+from faceworth.evaluation.selection import RowSelection, describe_exclusions, find_training_subjects, format_count
+from faceworth.evaluation.sources import ExternalScores, ModelScores, QualitySource
+from faceworth.evaluation.training_digest import TrainingDigest
+from faceworth.schemas.errors import FaceworthError
+from faceworth.schemas.options import PathLike
 from faceworth.storage.run_reader import RunReader, hash_subjects
 
-type QualityFunction = Callable[[pa.Table], np.ndarray]  # Rows of labels -> their scores
-
 _CROP_COLUMNS = ("sample_id", "uri", "box", "landmarks")
-
-
-@dataclass(frozen=True)
-class PartialAuc:
-    """The pAUC of one quality measure; lower is better. The field names are the keys of `evaluate --json`.
-
-    If there are too few pairs, `note` says so and the numbers are None.
-    """
-
-    quality: str
-    comparator: str
-    pairs: str
-    operating_point: str
-    pauc: float | None = None
-    pauc_normalised: float | None = None
-    pauc_normalised_low: float | None = None  # The 95% interval, from a bootstrap over subjects
-    pauc_normalised_high: float | None = None
-    pauc_random: float | None = None
-    pauc_best: float | None = None
-    starting_fnmr: float | None = None
-    threshold: float | None = None
-    note: str | None = None
-
-    def format_value(self) -> str:
-        if self.pauc_normalised_low is None:
-            return "-" if self.note else f"{self.pauc_normalised:.3f}"
-        return f"{self.pauc_normalised:.3f} [{self.pauc_normalised_low:.2f}, {self.pauc_normalised_high:.2f}]"
-
-
-@dataclass
-class Evaluation:
-    """The result of `faceworth.evaluate`.
-
-    Attributes:
-        qualities: The names of the quality measures.
-        comparators: The names of the comparators whose errors they predict.
-        notes: Remarks on unmatched ids and on sampling.
-        edc: One entry for each quality, comparator, kind of pair and operating point.
-        curves: (kind of pair, comparator, metric) -> quality -> curve. A metric is `FNMR at <operating point>`,
-            `FMR at <operating point>`, `d′` or `EER`.
-        scores: (kind of pair, comparator) -> the mated and the non-mated scores.
-    """
-
-    qualities: list[str]
-    comparators: list[str]
-    notes: list[str] = field(default_factory=list)
-    edc: list[PartialAuc] = field(default_factory=list)
-    curves: dict[tuple[str, str, str], dict[str, Curve]] = field(default_factory=dict)
-    scores: dict[tuple[str, str], tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
-
-    @property
-    def pair_kinds(self) -> list[str]:
-        """Those of `protocol`, `probe-probe` and `probe-reference` that were evaluated."""
-        return list(dict.fromkeys(kind for kind, _ in self.scores))
-
-    def get_pauc_table(self, pair_kind: str) -> dict[str, list[PartialAuc]]:
-        """Return each quality's entries for one of `pair_kinds`, with the best quality first."""
-        entries = [entry for entry in self.edc if entry.pairs == pair_kind]
-        rows = {
-            name: [entry for entry in entries if entry.quality == name]
-            for name in dict.fromkeys(entry.quality for entry in entries)
-        }
-        return dict(sorted(rows.items(), key=lambda row: sum(entry.pauc_normalised or 0 for entry in row[1])))
-
-
-def list_quality_columns(run: Run) -> list[str]:
-    """Return the run's columns that are quality measures. Some may be null."""
-    utilities = [*(f"utility_{name}" for name in run.comparators), *(f"utility_score_{name}" for name in FUSIONS)]
-    stored_qualities = STORED_QUALITIES if run.format_version > 1 else STORED_QUALITIES[:1]
-    return [
-        *(utilities if run.has_labels else ()),
-        *(f"{quality}_{name}" for quality in stored_qualities for name in run.comparators),
-        *(f"serfiq_on_top_{name}" for name in run.on_top),
-        *(QUALITY_PREFIX + name for name in run.models),
-    ]
 
 
 @dataclass(frozen=True)
@@ -106,138 +39,190 @@ class Evaluator:
 
     reader: RunReader
     external: Mapping[str, ExternalScores] = field(default_factory=dict)
-    models: Mapping[str, QualityFunction] = field(default_factory=dict)
+    models: Mapping[str, ModelScores] = field(default_factory=dict)
     split: str | None = None
     seed: int = 0
+    keep_flagged: bool = False
+    keep_trained: bool = False
 
-    def evaluate_subjects(self, evaluation: Evaluation | None = None) -> Evaluation:
-        """Evaluate on the pairs of probes, and of probes and references. The results are added to `evaluation`."""
-        sample = sample_images(self.reader, self._list_columns(), self.external, self.split, self.seed)
-        names = list(dict.fromkeys(["_row", "_subject", *self._list_columns()]))
-        images = pa.concat_tables(table.select(names) for table in (sample.probes, sample.references))
-        probes, references = np.split(np.arange(len(images)), [len(sample.probes)])
-        ranks, subjects = (
-            self._rank_images(images, lambda is_null: is_null[probes].any()),
-            images["_subject"].to_numpy(),
-        )
-        evaluation = evaluation or Evaluation([], list(self.reader.run.comparators))
-        evaluation.notes += sample.notes
-        embeddings = {
-            name: self.reader.read_embeddings(name, images["_row"].to_numpy()) for name in evaluation.comparators
-        }
-        for pair_kind, right_indices in (("probe-probe", probes), ("probe-reference", references)):
+    def evaluate(self, pairs: PathLike | None = None, scan: SubjectScan | None = None) -> Evaluation:
+        """Evaluate on the list `pairs`, or else on the pairs of the run's .bin inputs and of its subjects.
+
+        Args:
+            pairs: The path of a protocol.
+            scan: The sum of `scan_labels` over all files of labels, if the caller has computed it.
+
+        Raises:
+            FaceworthError: If the protocol is invalid, or the run has no pairs.
+        """
+        run = self.reader.run
+        protocol = load_protocol(self.reader, pairs)
+        if protocol is None and not run.has_labels:
+            raise FaceworthError(
+                f"{self.reader.output_directory} is the output of `faceworth score`, which knows no mated pairs; "
+                "pass --pairs"
+            )
+        notes = [f"{name}: {note}" for name, source in self._sources.items() for note in source.notes]
+        evaluation = Evaluation([], list(run.comparators), notes)
+        if protocol is not None:
+            self._evaluate_protocol(evaluation, protocol)
+        if run.has_labels and not pairs:
+            self._evaluate_subjects(evaluation, scan or self._scan_tables(self._read_scanned_tables()))
+        evaluation.notes += describe_exclusions(evaluation.exclusions)
+        return evaluation
+
+    def evaluate_subjects(self) -> Evaluation:
+        return self.evaluate()
+
+    def scan_labels(self, labels: pa.Table) -> SubjectScan:
+        """Select and sample the rows of one file of labels with `_row`."""
+        return sampling.scan_labels(labels, self.reader.run, self._selection, self._columns, self.seed)
+
+    @property
+    def _sources(self) -> dict[str, QualitySource]:
+        return {**self.external, **self.models}
+
+    @property
+    def _training_digests(self) -> list[TrainingDigest]:
+        return [source.training_digest for source in self._sources.values() if source.training_digest]
+
+    @cached_property
+    def _selection(self) -> RowSelection:
+        digests = [] if self.keep_trained else self._training_digests
+        training_subjects = find_training_subjects(self.reader, digests, self.seed)
+        return RowSelection(self.split, self.keep_flagged, training_subjects, list(self.external.values()))
+
+    @property
+    def _columns(self) -> list[str]:
+        """The columns that the qualities are computed from."""
+        columns = ["dataset", *list_quality_columns(self.reader.run)]
+        if self.models:
+            columns += _CROP_COLUMNS
+        if self.models and self.reader.run.format_version > 1:
+            columns.append("image_digest")
+        return columns
+
+    def _read_scanned_tables(self) -> Iterable[pa.Table]:
+        return self.reader.iter_tables([*sampling.list_scanned_columns(self.reader.run), *self._columns])
+
+    def _scan_tables(self, tables: Iterable[pa.Table]) -> SubjectScan:
+        return reduce(operator.add, map(self.scan_labels, tables))
+
+    def _evaluate_subjects(self, evaluation: Evaluation, scan: SubjectScan) -> None:
+        evaluation.exclusions += scan.exclusions
+        reference_rows = self._select_references(evaluation, scan)
+        images = pa.concat_tables([scan.probes.rows, reference_rows])
+        probes, references = np.split(np.arange(len(images)), [len(scan.probes.rows)])
+        subjects = images["_subject"].to_numpy()
+        persons = identify_persons(subjects, scan.alias_links)
+        evaluation.notes += self._describe_sample(scan, len(references))
+        evaluation.notes += _describe_aliases(subjects, persons)
+
+        qualities = self._compute_qualities(images)
+        for name, values in list(qualities.items()):
+            missing_count = np.isnan(values[probes]).sum()
+            if missing_count > 0:
+                del qualities[name]
+            if 0 < missing_count < len(probes):
+                evaluation.notes.append(f"{name} is not ranked: it is null for {format_count(missing_count, 'probe')}.")
+        if not evaluation.scores:
+            evaluation.images = scan.probes.rows.select(["_row", "dataset"])
+            evaluation.image_qualities = {name: values[probes] for name, values in qualities.items()}
+
+        ranks = {name: edc.rank_qualities(values) for name, values in qualities.items()}
+        rows = images["_row"].to_numpy()
+        embeddings = {name: self.reader.read_embeddings(name, rows) for name in evaluation.comparators}
+        for pair_kind, right in ((PROBE_PROBE, probes), (PROBE_REFERENCE, references)):
             for comparator in evaluation.comparators:
-                mated, non_mated = score_pairs(embeddings[comparator], subjects, probes, right_indices, self.seed)
-                bootstrap = SubjectBootstrap(subjects[mated.left_indices], self.seed)
-                _add_curves(evaluation, pair_kind, comparator, mated, non_mated, ranks, bootstrap)
-        return evaluation
-
-    def evaluate_protocol(self, protocol: Protocol) -> Evaluation:
-        """Evaluate on those of the protocol's pairs whose images have a face, are in the split and have every score."""
-        listed_rows, columns = np.unique(protocol.rows), ["dataset", "subject", "error", *["split"] * bool(self.split)]
-        tables = self.reader.iter_tables([*columns, *self._list_columns()])
-        images = pa.concat_tables(table.filter(np.isin(table["_row"], listed_rows)) for table in tables)
-        is_usable = np.asarray(images["error"].is_null()) & (
-            has_value(images, "split", self.split) if self.split else True
-        )
-        for external in self.external.values():
-            is_usable &= ~np.isnan(external.values[images["_row"]])
-        images = images.filter(is_usable)
-        is_kept = np.asarray(np.isin(protocol.rows, rows := images["_row"].to_numpy()).all(axis=1))
-        pairs, is_mated = np.searchsorted(rows, protocol.rows[is_kept]), protocol.is_mated[is_kept]
-
-        subjects = hash_subjects(images, self.seed)
-        if images["subject"].null_count:  # Then the images that mated pairs connect are one subject.
-            subjects = group_duplicates(len(images), pairs[is_mated].tolist())[1]
-        note = f"{len(pairs):,} of the protocol's {len(is_kept):,} pairs are evaluated; {is_mated.sum():,} are mated."
-        evaluation = Evaluation([], list(self.reader.run.comparators), [note])
-        ranks, bootstrap = self._rank_images(images, np.all), SubjectBootstrap(subjects[pairs[is_mated, 0]], self.seed)
-        for comparator in evaluation.comparators:
-            embeddings = self.reader.read_embeddings(comparator, rows)
-            scores = np.concatenate(
-                [np.einsum("ij,ij->i", *embeddings[batch.T]) for batch in np.array_split(pairs, 1 + len(pairs) // 4096)]
-            )
-            mated, non_mated = (ScoredPairs(scores[mask], *pairs[mask].T) for mask in (is_mated, ~is_mated))
-            _add_curves(evaluation, "protocol", comparator, mated, non_mated, ranks, bootstrap)
-        return evaluation
-
-    def _list_columns(self) -> list[str]:
-        crop_columns = [*_CROP_COLUMNS, *["image_digest"] * (self.reader.run.format_version > 1)]
-        return [*list_quality_columns(self.reader.run), *(crop_columns if self.models else ())]
-
-    def _rank_images(self, images: pa.Table, is_incomplete: Callable[[np.ndarray], object]) -> dict[str, np.ndarray]:
-        """Return the ranks under each quality, unless `is_incomplete` holds for the mask of its nulls."""
-        qualities = {name: images[name].to_numpy() for name in list_quality_columns(self.reader.run)}
-        qualities |= {name: scores.values[images["_row"]] for name, scores in self.external.items()}
-        qualities |= {name: predict(images) for name, predict in self.models.items()}
-        return {
-            name: edc.rank_qualities(values)
-            for name, values in qualities.items()
-            if not (len(values) and is_incomplete(np.isnan(values)))
-        }
-
-
-def _add_curves(
-    evaluation: Evaluation,
-    pair_kind: str,
-    comparator: str,
-    mated_pairs: ScoredPairs,
-    non_mated_pairs: ScoredPairs,
-    ranks_by_quality: dict[str, np.ndarray],
-    bootstrap: SubjectBootstrap,
-) -> None:
-    evaluation.qualities += [name for name in ranks_by_quality if name not in evaluation.qualities]
-    evaluation.scores[pair_kind, comparator] = mated_pairs.scores, non_mated_pairs.scores
-
-    def get_curves(metric: str) -> dict[str, Curve]:
-        return evaluation.curves.setdefault((pair_kind, comparator, metric), {})
-
-    thresholds, notes = {}, {}
-    for point in edc.OPERATING_POINTS:
-        try:
-            thresholds[point] = edc.compute_threshold(point, mated=mated_pairs.scores, non_mated=non_mated_pairs.scores)
-        except edc.InsufficientPairsError as error:
-            notes[point] = str(error)
-
-    for quality, ranks in ranks_by_quality.items():
-        mated, non_mated = (
-            edc.Comparisons(pairs.scores, np.minimum(ranks[pairs.left_indices], ranks[pairs.right_indices]))
-            for pairs in (mated_pairs, non_mated_pairs)
-        )
-        for point in edc.OPERATING_POINTS:
-            if point in notes:
-                evaluation.edc.append(PartialAuc(quality, comparator, pair_kind, point, note=notes[point]))
-                continue
-            is_false_non_match = mated.scores < thresholds[point]
-            curve = edc.compute_error_curve(mated.ranks, is_false_non_match)
-            oracle, starting_fnmr = edc.compute_oracle_curve(is_false_non_match), float(is_false_non_match.mean())
-            random_area = starting_fnmr * edc.DISCARD_LIMIT
-            normalised = curve.compute_area() / random_area if starting_fnmr else None
-            interval = (
-                None if normalised is None else bootstrap.compute_interval(mated.ranks, is_false_non_match, normalised)
-            )
-            evaluation.edc.append(
-                PartialAuc(
-                    *(quality, comparator, pair_kind, point),
-                    pauc=curve.compute_area(),
-                    pauc_normalised=normalised,
-                    pauc_normalised_low=interval and interval[0],
-                    pauc_normalised_high=interval and interval[1],
-                    pauc_random=random_area,
-                    pauc_best=oracle.compute_area(),
-                    starting_fnmr=starting_fnmr,
-                    threshold=thresholds[point],
-                    note=None if starting_fnmr else "no false non-match to discard",
+                mated = score_mated_pairs(embeddings[comparator], subjects, probes, right)
+                analysis = PairAnalysis(
+                    evaluation,
+                    pair_kind,
+                    comparator,
+                    mated=mated,
+                    non_mated=score_non_mated_pairs(embeddings[comparator], persons, probes, right, self.seed),
+                    bootstrap=SubjectBootstrap(persons[mated.left_indices], self.seed),
                 )
+                analysis.add_results(ranks, probes if pair_kind == PROBE_PROBE else None)
+
+    def _select_references(self, evaluation: Evaluation, scan: SubjectScan) -> pa.Table:
+        """Return the references that the sampled probes are compared with, and count those of flagged subjects."""
+        references = scan.references.rows
+        subjects = np.unique(scan.probes.rows["_subject"].to_numpy())
+        if self.external and len(references) == scan.references.max_rows:
+            # The scored subjects may be a small part of a large run, whose sampled references are then of others.
+            tables = self._read_scanned_tables()
+            tables = (table.filter(np.isin(hash_subjects(table, self.seed), subjects)) for table in tables)
+            references = self._scan_tables(tables).references.rows
+        if self.split or self.external or len(scan.probes.rows) < scan.probes.candidate_count:
+            references = references.filter(np.isin(references["_subject"].to_numpy(), subjects))
+        if self.keep_flagged:
+            return references
+        flagged_subjects = np.array(list(scan.subjects_with_wrong_reference), np.uint64)
+        is_flagged = np.isin(references["_subject"].to_numpy(), flagged_subjects)
+        if is_flagged.any():
+            evaluation.exclusions["reference", "wrong_reference"] += int(is_flagged.sum())
+        return references.filter(~is_flagged)
+
+    def _describe_sample(self, scan: SubjectScan, reference_count: int) -> list[str]:
+        probes = scan.probes.rows
+        notes = []
+        if len(probes) < scan.probes.candidate_count:
+            notes.append(
+                f"Evaluated on a sample (seed {self.seed}) of {len(probes['_subject'].unique()):,} subjects "
+                f"with {len(probes):,} of {scan.probes.candidate_count:,} probes."
             )
-            get_curves(f"FNMR at {point}").update(
-                {quality: curve.downsample_for_plot()},
-                _random=Curve(np.zeros(1), np.array([starting_fnmr])),
-                _best=oracle.downsample_for_plot(),
+        if max(len(probes), reference_count) > MAX_NON_MATED_IMAGES:
+            notes.append(
+                f"Non-mated pairs come from a seeded sample of {MAX_NON_MATED_IMAGES:,} images on either side."
             )
-            if len(non_mated.scores):
-                fmr_curve = edc.compute_error_curve(non_mated.ranks, non_mated.scores >= thresholds[point])
-                get_curves(f"FMR at {point}")[quality] = fmr_curve.downsample_for_plot()
-        if "eer" in thresholds:
-            get_curves("d′")[quality] = edc.compute_d_prime_curve(mated=mated, non_mated=non_mated)
-            get_curves("EER")[quality] = edc.compute_eer_curve(mated=mated, non_mated=non_mated)
+        return notes
+
+    def _evaluate_protocol(self, evaluation: Evaluation, protocol: PairProtocol) -> None:
+        selected = select_protocol_pairs(
+            self.reader,
+            protocol,
+            columns=self._columns,
+            split=self.split,
+            external=list(self.external.values()),
+            training_digests=self._training_digests,
+            seed=self.seed,
+        )
+        evaluation.notes += selected.notes
+        evaluation.exclusions += selected.exclusions
+        evaluation.reference_pair_count = selected.reference_pair_count
+        evaluation.images = selected.images.select(["_row", "dataset"])
+        for name, values in self._compute_qualities(selected.images).items():
+            if len(values) == 0 or not np.isnan(values).all():
+                evaluation.image_qualities[name] = values
+
+        ranks = {name: edc.rank_qualities(values) for name, values in evaluation.image_qualities.items()}
+        bootstrap = SubjectBootstrap(selected.subjects[selected.mated_pairs[:, 0]], self.seed)
+        for comparator in evaluation.comparators:
+            embeddings = self.reader.read_embeddings(comparator, selected.images["_row"].to_numpy())
+            analysis = PairAnalysis(
+                evaluation,
+                PROTOCOL,
+                comparator,
+                mated=score_listed_pairs(embeddings, selected.mated_pairs),
+                non_mated=score_listed_pairs(embeddings, selected.non_mated_pairs),
+                bootstrap=bootstrap,
+            )
+            analysis.add_results(ranks, np.arange(len(embeddings)))
+
+    def _compute_qualities(self, images: pa.Table) -> dict[str, np.ndarray]:
+        qualities = {name: images[name].to_numpy() for name in list_quality_columns(self.reader.run)}
+        return qualities | {name: source.compute_qualities(images) for name, source in self._sources.items()}
+
+
+def _describe_aliases(subjects: np.ndarray, persons: np.ndarray) -> list[str]:
+    first_indices = np.unique(subjects, return_index=True)[1]
+    subject_counts = np.unique(persons[first_indices], return_counts=True)[1]
+    subject_counts = subject_counts[subject_counts > 1]
+    if len(subject_counts) == 0:
+        return []
+    person_count = format_count(len(subject_counts), "person")
+    return [
+        f"{subject_counts.sum():,} subjects flagged duplicate_subject show {person_count}; the pairs between one "
+        "person's subjects are left out, and count as neither mated nor non-mated."
+    ]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from faceworth.inference.cache import Arrays, load_cached_arrays
+from faceworth.inference.quality_models import describe_quality_input, get_quality_conventions
 from faceworth.inference.weights_staging import fetch_staged_weights
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job, ModelSpec
@@ -29,20 +30,6 @@ def check_detector(spec: ModelSpec) -> ModelSpec:
     return spec
 
 
-def check_quality_model(spec: ModelSpec) -> ModelSpec:
-    """Return `spec`. Raises FaceworthError unless it returns one number for each aligned crop."""
-
-    def run_model() -> Arrays:
-        from faceworth.inference.backends.onnx_graph import load_graph, run_on_noise
-
-        if run_on_noise(load_graph(fetch_staged_weights(spec)))[0].shape[1] != 1:
-            raise FaceworthError(f"{spec.file_name} is not a quality model: that returns one number for each crop")
-        return {}
-
-    load_cached_arrays("quality-model-check", [spec.sha256], run_model)
-    return spec
-
-
 def check_comparator(spec: ModelSpec, stated_convention: str | None) -> ModelSpec:
     """Return `spec` with its convention and whether it has a last layer. Raises FaceworthError if it cannot run."""
     default = inferred = Preprocessing(std=(128,)) if spec.kind == "facenet" else Preprocessing()
@@ -57,9 +44,13 @@ def check_comparator(spec: ModelSpec, stated_convention: str | None) -> ModelSpe
 
 
 def describe_comparators(job: Job) -> list[str]:
-    """Return a note on each comparator with another input convention, and on each without SER-FIQ."""
+    """Return a note on each model with another or an assumed input convention, and on each without SER-FIQ."""
     specs = [spec for spec in job.comparators if spec.kind != "quality"]
     notes = [f"{spec.name}: its input is {spec.preprocessing}" for spec in specs if spec.preprocessing]
+    conventions = get_quality_conventions(job.options)
+    for spec in job.comparators:
+        if spec.kind == "quality":
+            notes += [f"{spec.name}: {note}" for note in describe_quality_input(spec, conventions)]
     return notes + [
         f"serfiq_{spec.name} is null, because {spec.file_name} does not end in a linear layer; "
         "`faceworth train-on-top` gives SER-FIQ for any comparator"

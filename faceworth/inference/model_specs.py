@@ -1,18 +1,18 @@
 """Resolving the options that name models into ModelSpecs, downloading default weights where necessary."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 
 from faceworth.inference import weights
-from faceworth.inference.model_checks import check_comparator, check_detector, check_quality_model
+from faceworth.inference.model_checks import check_comparator, check_detector
 from faceworth.inference.model_files import CHECKPOINT_SUFFIXES, hash_file, resolve_checkpoint, resolve_onnx_file
+from faceworth.inference.quality_models import get_quality_conventions, resolve_quality_models
 from faceworth.inference.weights_staging import fetch_staged_weights
 from faceworth.schemas.columns import EMBEDDING_PREFIX, is_embedding_column, normalize_column_name
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import NO_DETECTOR, QUALITY_PREFIX, Job, ModelSpec
-from faceworth.schemas.options import FUSIONS, Options, PathLike, parse_name_value_pairs, validate_choice
-from faceworth.schemas.preprocessing import UNIT_RANGE
+from faceworth.schemas.options import FUSIONS, Options, parse_name_value_pairs, validate_choice
 
 _DEFAULT_COMPARATORS = ("arcface", "facenet")
 _WEIGHT_FREE_COMPARATORS = ("lbp", "hog")
@@ -33,7 +33,9 @@ def resolve_models(job: Job, manifest_columns: Iterable[str] = (), *, has_only_c
     comparators = _resolve_comparators(options) if job.has_images else _name_comparators(options, manifest_columns)
     if not job.has_images and (options.augment or options.models):
         raise FaceworthError("--augment and --model need images, and the manifest has only embeddings")
-    comparators += resolve_quality_models(parse_name_value_pairs(options.models, "--model"))
+    comparators += resolve_quality_models(
+        parse_name_value_pairs(options.models, "--model"), get_quality_conventions(options)
+    )
     validate_choice("--fusion", options.fusion, (*FUSIONS, *(comparator.name for comparator in comparators)))
     return replace(
         job,
@@ -41,19 +43,6 @@ def resolve_models(job: Job, manifest_columns: Iterable[str] = (), *, has_only_c
         comparators=comparators,
         on_top=_resolve_on_top(options, comparators),
     )
-
-
-def resolve_quality_models(files: Mapping[str, PathLike]) -> tuple[ModelSpec, ...]:
-    """Return each `--model`, named as its column is. Raises FaceworthError."""
-    specs = []
-    for name, file in files.items():
-        if not (file and re.fullmatch(r"[\w-]+", name, re.ASCII)):
-            raise FaceworthError(f"--model {name}: write NAME=FILE.onnx, with letters, digits, - and _ in the name")
-        spec = ModelSpec(
-            QUALITY_PREFIX + name, "quality", *hash_file(file), preprocessing=UNIT_RANGE, has_last_layer=False
-        )
-        specs.append(check_quality_model(resolve_onnx_file(spec)))
-    return tuple(specs)
 
 
 def requires_images(options: Options) -> bool:
@@ -90,12 +79,16 @@ def _name_comparators(options: Options, manifest_columns: Iterable[str]) -> tupl
 def _resolve_comparators(options: Options) -> tuple[ModelSpec, ...]:
     default_files = dict.fromkeys(() if options.models else _DEFAULT_COMPARATORS, "")
     files = parse_name_value_pairs(options.comparators, "--comparator") or default_files
-    dropout_rates, conventions = (
-        parse_name_value_pairs(getattr(options, n), f"--{n}") for n in ("dropout", "preprocess")
-    )
-    for option, values in (("--dropout", dropout_rates), ("--preprocess", conventions)):
-        if unknown_names := set(values) - set(files):
-            raise FaceworthError(f"{option} names {min(unknown_names)}, which is not a comparator of this run")
+    dropout_rates = parse_name_value_pairs(options.dropout, "--dropout")
+    conventions = parse_name_value_pairs(options.preprocess, "--preprocess")
+    unknown_names = dropout_rates.keys() - files.keys()
+    if unknown_names:
+        raise FaceworthError(f"--dropout names {min(unknown_names)}, which is not a comparator of this run")
+    unknown_names = conventions.keys() - files.keys() - get_quality_conventions(options).keys()
+    if unknown_names:
+        raise FaceworthError(
+            f"--preprocess names {min(unknown_names)}, which is not a comparator or a --model of this run"
+        )
     if len(set(map(str.lower, files))) < len(files):
         raise FaceworthError("two comparators' names differ only in case")
     return tuple(

@@ -11,12 +11,16 @@ from typing import Any
 
 import pyarrow as pa
 
+from faceworth.schemas.columns import EXTRA_PREFIX
 from faceworth.schemas.errors import CorruptRecordError, FaceworthError
 from faceworth.schemas.fingerprints import compute_digest
 from faceworth.scoring.identity import group_duplicates
 from faceworth.storage import filesystem
 
-_MAX_FILE_BYTES, _MAX_OPCODES = 2 << 30, 10_000_000
+MATED_COLUMN = "pair_is_mated"  # Passes through to the labels, so that an evaluation needs only the run
+
+_MAX_FILE_BYTES = 2 << 30  # The file is read whole. The published ones have under 100 MB.
+_MAX_OPCODES = 10_000_000  # Bounds the time and memory of parsing
 _MAX_VALUES_PER_IMAGE = 200  # An array has about 30.
 _CONSTANTS = {"NEWTRUE": True, "NEWFALSE": False, "NONE": None}
 _OPERAND_COUNTS = {
@@ -64,6 +68,7 @@ def read_pair_set(path: str) -> tuple[pa.Table, list[bool]]:
         "uri": [f"{path}#{span.offset}:{span.length}" for span in spans],
         "subject": group_duplicates(len(spans), links)[1].astype(str).tolist(),
         "change_token": [change_token] * len(spans),
+        EXTRA_PREFIX + MATED_COLUMN: [is_mated[index // 2] for index in range(len(spans))],
     }
     return pa.table(rows), is_mated
 

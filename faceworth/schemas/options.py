@@ -1,6 +1,7 @@
 """The user's options for a run."""
 
 import math
+import numbers
 import os
 import re
 from collections.abc import Collection
@@ -90,7 +91,7 @@ class Options:
             if not (isinstance(value := getattr(self, name), int) and low <= value <= high):
                 raise FaceworthError(f"--{name.replace('_', '-')} must be an integer from {low} to {high}, not {value}")
         if self.command == "label" and self.models:
-            raise FaceworthError("--model is an option of `faceworth score` and `faceworth evaluate`")
+            raise FaceworthError("--model is an option of `faceworth score`, `evaluate` and `report`")
         validate_seed(self.seed)
         if not math.isfinite(self.min_separation):
             raise FaceworthError("--min-separation must be a finite number")
@@ -107,8 +108,14 @@ class Options:
 
 
 def validate_seed(seed: int) -> None:
-    if not 0 <= seed < 2**63:
+    """Raise FaceworthError unless every random generator and hash function accepts `seed`."""
+    if not (isinstance(seed, numbers.Integral) and 0 <= seed < 2**63):
         raise FaceworthError("--seed must be between 0 and 2^63 - 1")
+
+
+def validate_device(device: str) -> None:
+    """Raise FaceworthError unless `device` is a choice of `--device`."""
+    validate_choice("--device", device, get_args(Device))
 
 
 def validate_choice(option: str, value: object, choices: Collection[str]) -> None:

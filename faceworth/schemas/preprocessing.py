@@ -1,4 +1,4 @@
-"""The input convention of a comparator, as `--preprocess` writes it."""
+"""The input convention of a comparator or a quality model, as `--preprocess` writes it."""
 
 import math
 from dataclasses import dataclass, replace

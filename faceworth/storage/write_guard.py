@@ -11,7 +11,10 @@ from faceworth.storage import filesystem
 from faceworth.storage.directories import walk_files
 
 OWNER_FILE = ".faceworth"  # Marks an output directory, and contains the id of the only job that may publish in it
-_RUN_ENTRIES = ("labels", "scores", "qualities", "embeddings", "run.json", ".staging", ".lock", OWNER_FILE)
+_RUN_ENTRIES = (
+    *("labels", "scores", "qualities", "embeddings", "training-subjects"),
+    *("run.json", ".staging", ".lock", OWNER_FILE),
+)
 _SIGNATURE_BYTES = 4096
 
 
@@ -20,6 +23,7 @@ class OutputKind(Enum):
 
     LABELS_CSV = rb"\A\xef\xbb\xbfdataset,sample_id,uri,subject,role,status,error,"
     EVALUATION = rb'\A\{\n "edc": \['
+    PAUC_TABLE = rb"\A(?:\xef\xbb\xbfquality,comparator,pairs,operating_point,|% Written by faceworth evaluate)"
     ON_TOP_MODEL = rb"(?s)\APK.*comparator_sha256\.npy"
     QUALITY_MODEL = rb"(?s)\A.{0,8}faceworth train"
     REPORT = rb"<title>faceworth: "

@@ -1,14 +1,21 @@
-"""Running a network on the crops of rows of labels, on a GPU if there is one."""
+"""Running a network on the crops of rows of labels."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
+from PIL import Image
 from tqdm.auto import tqdm
 
+from faceworth.evaluation.sources import ModelScores
+from faceworth.evaluation.training_digest import UNKNOWN_TRAINING_NOTE, read_model_digest
 from faceworth.inference.hardware import get_cpu_count, list_gpus
+from faceworth.inference.quality_models import describe_quality_input, inspect_quality_model, resolve_quality_models
 from faceworth.inference.weights_staging import fetch_staged_weights
+from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import ModelSpec
+from faceworth.schemas.options import Device, PathLike
 from faceworth.storage.prefetch import prefetch
 from faceworth.training.crops import read_crops
 
@@ -17,10 +24,10 @@ type CropFunction = Callable[[np.ndarray], np.ndarray]  # uint8 crops (rows, 112
 _BATCH_ROWS = 64
 
 
-def load_crop_function(spec: ModelSpec) -> CropFunction:
+def load_crop_function(spec: ModelSpec, device: Device) -> CropFunction:
     """Load a model that takes aligned crops in [0, 1], in float32."""
     spec = fetch_staged_weights(spec)
-    if not (gpus := list_gpus()):
+    if device == "cpu" or not (gpus := list_gpus()):
         from faceworth.inference.cpu_loading import load_cpu_network
 
         run_on_cpu = load_cpu_network(spec, "float32").run
@@ -47,6 +54,31 @@ def map_crops(
             bar.update(len(rows))
 
 
-def predict_qualities(spec: ModelSpec, rows: pa.Table) -> np.ndarray:
-    batches = map_crops(load_crop_function(spec), [rows], f"Running {spec.name}", len(rows))
-    return np.concatenate([np.zeros(0), *(scores[:, 0] for _, scores in batches)])
+def load_quality_models(
+    files: Mapping[str, PathLike], conventions: Mapping[str, str], device: Device
+) -> dict[str, ModelScores]:
+    """Return each `--model` for an evaluation. Raises FaceworthError."""
+    models = {}
+    for name, spec in zip(files, resolve_quality_models(files, conventions), strict=True):
+        digest = read_model_digest(spec)
+        notes = describe_quality_input(spec, conventions)
+        if digest is None:
+            notes.append(UNKNOWN_TRAINING_NOTE)
+        models[name] = ModelScores(partial(_predict_qualities, spec, device), tuple(notes), digest)
+    return models
+
+
+def _predict_qualities(spec: ModelSpec, device: Device, rows: pa.Table) -> np.ndarray:
+    run_model = load_crop_function(spec, device)
+    side = inspect_quality_model(spec).side
+    batches = map_crops(lambda crops: run_model(_resize_crops(crops, side)), [rows], f"Running {spec.name}", len(rows))
+    qualities = np.concatenate([np.zeros(0), *(scores[:, 0] for _, scores in batches)])
+    if np.isnan(qualities).any():
+        sample_id = rows["sample_id"][np.argmax(np.isnan(qualities))]
+        raise FaceworthError(f"{spec.file_name} returns NaN for {sample_id}; is its input {spec.preprocessing}?")
+    return qualities
+
+
+def _resize_crops(crops: np.ndarray, side: int) -> np.ndarray:
+    images = (Image.fromarray(crop).resize((side, side), Image.Resampling.BILINEAR) for crop in crops)
+    return np.stack(list(map(np.asarray, images)))

@@ -16,6 +16,7 @@ from faceworth.inference.backends.onnx_graph import (
     load_complete_comparator,
     run_on_noise,
 )
+from faceworth.inference.quality_models import TRAIN_PRODUCER_NAME
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import ModelSpec
 from faceworth.training.ridge import LinearModel
@@ -75,7 +76,7 @@ def append_head(model: onnx.ModelProto, head: LinearModel) -> None:
     shape = onnx_edits.add_constant(graph, "quality:shape", np.array([-1], np.int64))
     graph.node.append(helper.make_node("Reshape", [value, shape], ["quality"]))
     graph.output[0].CopyFrom(helper.make_tensor_value_info("quality", TensorProto.FLOAT, ["batch"]))
-    model.producer_name = "faceworth train"  # The write guard overwrites only such a file.
+    model.producer_name = TRAIN_PRODUCER_NAME
     model.doc_string = "Face image quality in [0, 100] of ArcFace-aligned RGB crops in [0, 1], N x 3 x 112 x 112"
 
 

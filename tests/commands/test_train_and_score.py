@@ -61,9 +61,9 @@ def test_model_predicts_the_labels_of_other_subjects_and_ranks_loose_photos(
 def test_training_reads_no_test_image_and_is_deterministic(synthetic, tmp_path, monkeypatch, capsys):
     splits, fit = [], faceworth.commands.train.fit_quality_model
 
-    def record_splits(backbone, *arguments):
+    def record_splits(backbone, *arguments, **keywords):
         splits.extend({name for rows in split for name in rows["split"].to_pylist()} for split in arguments)
-        return fit(backbone, *arguments)
+        return fit(backbone, *arguments, **keywords)
 
     monkeypatch.setattr("faceworth.commands.train.fit_quality_model", record_splits)
     assert main(["train", *[str(synthetic.output_directory)] * 2, f"--out={tmp_path}/again.onnx"]) == 0
@@ -93,7 +93,7 @@ def test_score_equals_label_and_is_accepted_by_evaluate_and_report(synthetic, tm
     for column in ("serfiq_tiny", "embedding_norm_tiny", "sharpness"):
         assert get_column(scored, column) == pytest.approx({name: labelled[name][column] for name in scored}, 1e-4)
 
-    evaluation = faceworth.evaluate(run, {"stored": out}, models={"computed": synthetic.model})
+    evaluation = faceworth.evaluate(run, {"stored": out}, models={"computed": synthetic.model}, keep_trained=True)
     assert get_paucs(evaluation, "stored")
     assert get_paucs(evaluation, "stored") == pytest.approx(get_paucs(evaluation, "computed"), abs=0.01)
     assert main(["report", str(run), f"--quality=stored={out}"]) == 0

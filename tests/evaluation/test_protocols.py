@@ -9,7 +9,7 @@ import faceworth
 from faceworth import FaceworthError
 from faceworth.cli import main
 from faceworth.evaluation import edc
-from faceworth.evaluation.bootstrap import SubjectBootstrap
+from faceworth.evaluation.bootstrap import SubjectBootstrap, compute_interval
 from faceworth.evaluation.protocols import read_protocol
 from tests.helpers import SyntheticDataset, compute_cosine, read_embedding_rows
 
@@ -88,5 +88,7 @@ def test_interval_equals_a_naive_bootstrap_over_subjects():
 
     resamples = (np.arange(len(subjects)).reshape(150, 20)[random.integers(0, 150, 150)].ravel() for _ in range(600))
     expected = np.quantile(list(map(compute_pauc, resamples)), [0.025, 0.975])
-    actual = SubjectBootstrap(subjects, 0).compute_interval(ranks, is_error, compute_pauc(slice(None)))
+    actual = compute_interval(
+        compute_pauc(slice(None)), SubjectBootstrap(subjects, 0).resample_deviations(ranks, is_error)
+    )
     assert actual == pytest.approx(expected, abs=0.1 * np.ptp(expected))

@@ -93,7 +93,7 @@ def test_invalid_score_file_names_the_cause(run, tmp_path, text, message):
 
 
 def test_large_run_is_evaluated_on_a_seeded_sample(run, monkeypatch):
-    monkeypatch.setattr("faceworth.evaluation.pairs._MAX_PROBES", 80)
+    monkeypatch.setattr("faceworth.evaluation.sampling._MAX_PROBES", 80)
     first, repeated, other = (faceworth.evaluate(run[0], seed=seed) for seed in (1, 1, 2))
     assert first.edc == repeated.edc != other.edc
     assert "sample (seed 1) of 10 subjects with 80 of 200 probes" in first.notes[0]

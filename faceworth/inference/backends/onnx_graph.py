@@ -1,6 +1,7 @@
 """Preparing model files as ONNX graphs that take a batch."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -21,6 +22,7 @@ from faceworth.schemas.limits import MAX_EMBEDDING_DIMENSION
 from faceworth.schemas.preprocessing import RAW_PIXELS, Preprocessing
 
 _BATCH_DEPENDENT_OPERATORS = ("Reshape", "Expand", "Tile")
+_QUALITY_OUTPUT_PATTERNS = ("", "^quality$", "quality|^qs$", "score")  # The first that fits one output selects it.
 
 
 def load_graph(spec: ModelSpec) -> OnnxGraph:
@@ -34,7 +36,10 @@ def load_graph(spec: ModelSpec) -> OnnxGraph:
 
 
 def load_complete_comparator(spec: ModelSpec) -> tuple[OnnxGraph, Preprocessing]:
-    """Return a graph that ends in the embedding before its normalisation, and the convention that it seems to have."""
+    """Return a graph with one output, and the input convention that it seems to have.
+
+    The output is a quality model's score, or a comparator's embedding before its normalisation.
+    """
     model = _parse_model(_load_facenet_export(spec) if spec.kind == "facenet" else spec.path, spec.file_name)
     (batch_size, *shape), tensor_type = onnx_edits.get_input_shape(model), model.graph.input[0].type.tensor_type
     inferred = GraphAnalysis(model.graph).infer_preprocessing()
@@ -47,14 +52,15 @@ def load_complete_comparator(spec: ModelSpec) -> tuple[OnnxGraph, Preprocessing]
         onnx_edits.prepend_node(model.graph, "Transpose", perm=[0, 2, 3, 1])
         shape = [3, *shape[:2]]
     if shape[0] not in (0, 3) or shape[1] != shape[2]:
-        raise FaceworthError(
-            f"{spec.file_name} takes {' x '.join(map(str, shape))}, and a comparator square colour crops"
-        )
+        raise FaceworthError(f"{spec.file_name} takes {' x '.join(map(str, shape))}, and not square colour crops")
     side = shape[1] or ALIGNED_SIDE
     model.graph.input[0].type.CopyFrom(onnx.helper.make_tensor_type_proto(TensorProto.FLOAT, ["batch", 3, side, side]))
     graph = OnnxGraph(spec.file_name, model, 127.5, 127.5, side, fixed_batch_size=batch_size or 1)
-    embedding = GraphAnalysis(model.graph).skip_normalization(_find_embedding_output(graph))
-    onnx_edits.set_only_output(model.graph, embedding)
+    if spec.kind == "quality":
+        output_name = _find_quality_output(graph)
+    else:
+        output_name = GraphAnalysis(model.graph).skip_normalization(_find_embedding_output(graph))
+    onnx_edits.set_only_output(model.graph, output_name)
     return _free_batch_size(graph), inferred
 
 
@@ -135,6 +141,24 @@ def _find_embedding_output(graph: OnnxGraph) -> str:
     if not vectors:
         raise FaceworthError(f"{graph.path} has no output that is an embedding")
     return names[min(vectors)[2]]
+
+
+def _find_quality_output(graph: OnnxGraph) -> str:
+    """Return the only output with one number for each image, or among several the one that is named like a quality."""
+    names = [output.name for output in graph.model.graph.output]
+    if len(names) == 1:
+        return names[0]
+    scalar_names = [name for name, output in zip(names, run_on_noise(graph), strict=True) if output.shape[1] == 1]
+    if not scalar_names:
+        raise FaceworthError(f"{graph.path} is not a quality model: that returns one number for each crop")
+    for pattern in _QUALITY_OUTPUT_PATTERNS:
+        matching_names = [name for name in scalar_names if re.search(pattern, name, re.IGNORECASE)]
+        if len(matching_names) == 1:
+            return matching_names[0]
+    raise FaceworthError(
+        f"{graph.path} has several outputs that could be its quality: {', '.join(scalar_names)}; "
+        "name that one `quality`, or keep only it with onnx.utils.extract_model"
+    )
 
 
 def _free_batch_size(graph: OnnxGraph) -> OnnxGraph:

@@ -1,0 +1,108 @@
+"""The table of every pAUC, as CSV or as LaTeX."""
+
+from dataclasses import asdict, fields
+
+import pyarrow as pa
+
+from faceworth.evaluation.edc import DISCARD_LIMIT, OPERATING_POINTS
+from faceworth.evaluation.results import Evaluation, PartialAuc
+from faceworth.schemas.errors import FaceworthError
+from faceworth.storage import filesystem
+from faceworth.storage.csv_files import write_csv
+from faceworth.storage.write_guard import OutputKind, validate_output_file
+
+_LATEX_SIGNATURE = "% Written by faceworth evaluate"  # The write guard overwrites only such a file.
+_LATEX_ESCAPES = str.maketrans(
+    {
+        **{character: f"\\{character}" for character in "&%$#_{}"},
+        **{character: f"{{{character}}}" for character in "[]*"},  # After `\\`, these would be its arguments.
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+    }
+)
+_POINT_TITLES = {
+    "fnmr=0.05": "a starting FNMR of 0.05",
+    "fmr=0.01": "an FMR of 0.01",
+    "fmr=0.001": "an FMR of 0.001",
+    "eer": "the EER",
+}
+
+
+def validate_table_path(path: str) -> None:
+    """Raise FaceworthError unless `write_pauc_table` may write to `path`."""
+    if not path.lower().endswith((".csv", ".tex")):
+        raise FaceworthError(f"--table {path} must end in .csv or .tex")
+    validate_output_file(path, "--table", OutputKind.PAUC_TABLE)
+
+
+def write_pauc_table(evaluation: Evaluation, path: str) -> None:
+    """Write CSV or LaTeX, according to the extension of `path`. Raises FaceworthError."""
+    validate_table_path(path)
+    if path.lower().endswith(".tex"):
+        filesystem.write_bytes(path, format_latex(evaluation).encode())
+        return
+    rows = [asdict(entry) for entry in evaluation.edc]
+    write_csv([pa.table({field.name: [row[field.name] for row in rows] for field in fields(PartialAuc)})], path)
+
+
+def format_latex(evaluation: Evaluation) -> str:
+    """Return a float for each kind of pairs and operating point. They need no package."""
+    lines = [_LATEX_SIGNATURE, *(f"% {escape_latex(note)}" for note in evaluation.notes)]
+    for pair_kind in evaluation.pair_kinds:
+        for point in OPERATING_POINTS:
+            rows = [
+                [entry for entry in entries if entry.operating_point == point]
+                for entries in evaluation.get_pauc_table(pair_kind).values()
+            ]
+            if any(entry.pauc_normalised is not None for row in rows for entry in row):
+                lines += ["", *_format_float(evaluation, pair_kind, point, rows)]
+            elif rows:
+                lines += ["", f"% No table of {pair_kind} pairs at {point}: {rows[0][0].note}"]
+    return "\n".join(lines) + "\n"
+
+
+def escape_latex(text: str) -> str:
+    """Return LaTeX that prints `text` on one line."""
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return printable.translate(_LATEX_ESCAPES)
+
+
+def _format_float(evaluation: Evaluation, pair_kind: str, point: str, rows: list[list[PartialAuc]]) -> list[str]:
+    """`rows` has each quality's entry for each comparator."""
+    comparators = list(map(escape_latex, evaluation.comparators))
+    rows = sorted(rows, key=lambda row: sum(entry.pauc_normalised or 0 for entry in row))
+    caption = (
+        rf"Normalised pAUC of the FNMR up to {DISCARD_LIMIT * 100:.0f}\% of comparisons discarded, at "
+        rf"{_POINT_TITLES[point]}, on {pair_kind} pairs ({evaluation.describe_pairs(pair_kind)}). Lower is better. "
+        r"Brackets are 95\% intervals from a bootstrap over subjects, which is paired for the difference from the best."
+    )
+    return [
+        r"\begin{table*}",
+        r"\centering\footnotesize",
+        rf"\caption{{{caption}}}",
+        rf"\begin{{tabular}}{{l{'rr' * len(comparators)}}}",
+        r"\hline",
+        _format_row(["", *(rf"\multicolumn{{2}}{{c}}{{{name}}}" for name in comparators)]),
+        _format_row(["Quality", *["pAUC", "Difference"] * len(comparators)]),
+        r"\hline",
+        *(_format_row([escape_latex(row[0].quality), *map(_format_cells, row)]) for row in rows),
+        r"\hline",
+        r"\end{tabular}",
+        r"\end{table*}",
+    ]
+
+
+def _format_cells(entry: PartialAuc) -> str:
+    if entry.pauc_normalised is None:
+        return "-- & --"
+    if entry.quality == entry.best_quality:
+        return rf"\textbf{{{entry.format_value()}}} & best"
+    return f"{entry.format_value()} & ${entry.format_difference()}$"
+
+
+def _format_row(cells: list[str]) -> str:
+    return " & ".join(cells) + r" \\"

@@ -1,0 +1,114 @@
+"""The digest of a model's training subjects, by which an evaluation leaves them out.
+
+It holds 64-bit hashes, and no names or embeddings. Model files store it, so the hashes must never change.
+"""
+
+import base64
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from faceworth.inference.quality_models import inspect_quality_model
+from faceworth.schemas.errors import FaceworthError
+from faceworth.schemas.fingerprints import hash_keys
+from faceworth.schemas.job import ModelSpec
+from faceworth.storage import filesystem
+
+METADATA_KEY = "training_subjects"  # In a model's ONNX metadata
+NO_KEY = 0
+UNKNOWN_TRAINING_NOTE = "it records no training subjects; if it was trained on this run, pass --split test."
+
+_MAX_IMAGE_KEYS = 500_000  # 5 MB in the model's file. A larger training set is represented by a uniform sample.
+_NAME_SEPARATORS = re.compile(r"[\s_.,-]+")
+
+
+@dataclass(frozen=True)
+class TrainingDigest:
+    """Recognises a training subject by its data set and name, by a personal name alone, or by one of its photos."""
+
+    keys: np.ndarray  # Sorted
+
+    @classmethod
+    def from_rows(cls, tables: Iterable[pa.Table]) -> "TrainingDigest":
+        """Create the digest of training rows, which have `dataset`, `subject` and `image_digest`."""
+        subject_keys = [np.zeros(0, np.uint64)]
+        image_keys = np.zeros(0, np.uint64)
+        for rows in tables:
+            subject_keys.append(np.union1d(hash_qualified_names(rows), hash_personal_names(rows)))
+            new_keys = parse_image_keys(rows)
+            if len(image_keys) == _MAX_IMAGE_KEYS:
+                new_keys = new_keys[new_keys < image_keys[-1]]
+            image_keys = np.union1d(image_keys, new_keys)[:_MAX_IMAGE_KEYS]
+        keys = np.unique(np.concatenate([*subject_keys, image_keys]))
+        return cls(keys[keys != NO_KEY])
+
+    @classmethod
+    def decode(cls, text: str, source_name: str) -> "TrainingDigest":
+        """Parse the result of `encode`. Raises FaceworthError, naming `source_name`."""
+        try:
+            return cls(np.sort(np.frombuffer(base64.b64decode(text, validate=True), "<u8")))
+        except ValueError:
+            raise FaceworthError(f"the digest of the training subjects in {source_name} is corrupt") from None
+
+    def encode(self) -> str:
+        """Return the keys as Base64."""
+        return base64.b64encode(self.keys.astype("<u8").tobytes()).decode()
+
+    def find_rows(self, labels: pa.Table) -> np.ndarray:
+        """Return a mask of the rows that have the name of a training subject, or the bytes of a training photo."""
+        keys = np.stack([hash_qualified_names(labels), hash_personal_names(labels), parse_image_keys(labels)])
+        is_known = np.searchsorted(self.keys, keys, "right") > np.searchsorted(self.keys, keys, "left")
+        return np.any(is_known, axis=0)
+
+
+def hash_qualified_names(labels: pa.Table) -> np.ndarray:
+    """Return a key of each row's data set and subject."""
+    names = pc.binary_join_element_wise(labels["dataset"], labels["subject"].fill_null(""), "\0")
+    encoded = names.combine_chunks().dictionary_encode()
+    return hash_keys("subject", encoded.dictionary.to_pylist())[encoded.indices]
+
+
+def hash_personal_names(labels: pa.Table) -> np.ndarray:
+    """Return a key of each row's subject if that is a name such as `Ada_Lovelace`, and otherwise NO_KEY.
+
+    Such a name means the same person in every data set, whereas `001` and `subject_1` do not.
+    """
+    encoded = labels["subject"].fill_null("").combine_chunks().dictionary_encode()
+    names = [_NAME_SEPARATORS.sub(" ", name).strip().casefold() for name in encoded.dictionary.to_pylist()]
+    is_personal = np.array([" " in name and not any(map(str.isdigit, name)) for name in names], bool)
+    return np.where(is_personal, hash_keys("name", names), np.uint64(NO_KEY))[encoded.indices]
+
+
+def parse_image_keys(labels: pa.Table) -> np.ndarray:
+    """Return each row's `image_digest` as a number, or NO_KEY if it has none."""
+    if "image_digest" not in labels.column_names:
+        return np.full(len(labels), NO_KEY, np.uint64)
+    digests = labels["image_digest"].fill_null(f"{NO_KEY:016x}").to_pylist()
+    return np.frombuffer(bytes.fromhex("".join(digests)), "<u8")
+
+
+def read_model_digest(spec: ModelSpec) -> TrainingDigest | None:
+    """Return the digest in a quality model's file, or None."""
+    text = inspect_quality_model(spec).metadata.get(METADATA_KEY)
+    return None if text is None else TrainingDigest.decode(text, spec.file_name)
+
+
+def write_scored_digest(output_directory: str, model_sha256: str, digest: TrainingDigest) -> None:
+    """Store a model's digest in an output directory of `score`, which may outlive the model's file."""
+    filesystem.write_bytes(_get_scored_digest_path(output_directory, model_sha256), digest.encode().encode())
+
+
+def read_scored_digest(output_directory: str, model_sha256: str) -> TrainingDigest | None:
+    """Return what `write_scored_digest` stored, or None."""
+    path = _get_scored_digest_path(output_directory, model_sha256)
+    if not filesystem.is_file(path):
+        return None
+    return TrainingDigest.decode(filesystem.read_bytes(path).decode("latin-1"), path)
+
+
+def _get_scored_digest_path(output_directory: str, model_sha256: str) -> str:
+    return f"{output_directory}/training-subjects/{model_sha256}.txt"
