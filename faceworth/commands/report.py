@@ -1,11 +1,16 @@
 """faceworth report"""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import add
+from typing import Any
 
-from faceworth.commands.evaluate import read_qualities
+from faceworth.commands.evaluate import evaluate
+from faceworth.report.drawing import IMAGE_FORMATS
 from faceworth.report.html import Report
+from faceworth.report.label_scan import LabelScan, scan_labels
 from faceworth.schemas.errors import FaceworthError
-from faceworth.schemas.options import PathLike
+from faceworth.schemas.options import PathLike, validate_choice
 from faceworth.storage import filesystem
 from faceworth.storage.run_reader import RunReader
 from faceworth.storage.write_guard import OutputKind, validate_output_file
@@ -14,22 +19,61 @@ from faceworth.storage.write_guard import OutputKind, validate_output_file
 def write_report(
     output_directory: PathLike,
     *,
-    qualities: Mapping[str, PathLike] | None = None,
-    thumbnails: bool = False,
+    curves: Mapping[str, str] | None = None,
     slices: Sequence[str] = (),
+    thumbnails: bool = False,
     plots: PathLike | None = None,
     plot_format: str = "svg",
+    keep_flagged: bool = False,
+    **evaluate_options: Any,
 ) -> str:
-    """Rewrite report.html, and save each figure in the directory `plots`. Return the report's path."""
+    """Rewrite a run's report.html, and return its path.
+
+    Args:
+        output_directory: The output of `label`, or that of `score` if it has pairs to evaluate.
+        curves: The qualities to draw, and their titles. An empty title is the quality's name. The default is all.
+        slices: The columns by whose values the labels are shown. The default is the run's.
+        thumbnails: Whether to show faces.
+        plots: A directory in which to save each figure, and each of its panels.
+        plot_format: `svg`, `pdf` or `png`.
+        keep_flagged: Whether to include the rows that the run has flagged.
+        **evaluate_options: Those of `evaluate`, such as `qualities`, `models` and `pairs`.
+
+    Raises:
+        FaceworthError: If the run cannot be evaluated, an option is invalid, or another file would be overwritten.
+    """
+    validate_choice("--plot-format", plot_format, IMAGE_FORMATS)
     reader = RunReader.open(output_directory, "report")
-    validate_output_file(path := f"{reader.output_directory}/report.html", "the report", OutputKind.REPORT)
-    if not reader.run.has_labels:
-        raise FaceworthError(f"{output_directory} is the output of `faceworth score`; a report needs labels")
-    report = Report(reader, read_qualities(reader, qualities or {}))
-    files = {path: report.render_html(thumbnails, slices or reader.run.options.get("slices", [])).encode()}
-    for name, figure in report.render_figures(plot_format).items() if plots else ():
-        files[figure_path := f"{filesystem.normalize_path(plots or '')}/{name}.{plot_format}"] = figure
-        validate_output_file(figure_path, "--plots", OutputKind.FIGURE)
-    for file_path, data in files.items():
-        filesystem.write_bytes(file_path, data, private=thumbnails and file_path == path)
+    run = reader.run
+    path = f"{reader.output_directory}/report.html"
+    validate_output_file(path, "the report", OutputKind.REPORT)
+    if slices and not run.has_labels:
+        raise FaceworthError(f"--slice needs labels, and {output_directory} is the output of `faceworth score`")
+
+    evaluate_options.setdefault("seed", run.options["seed"])
+    report = Report(
+        reader,
+        evaluate(output_directory, keep_flagged=keep_flagged, **evaluate_options),
+        _scan_run(reader, keep_flagged) if run.has_labels else None,
+        curves or {},
+        slices or run.options.get("slices", []),
+        thumbnails,
+    )
+    html = report.render_html()
+    if plots:
+        _write_figures(report, filesystem.normalize_path(plots), plot_format)
+    filesystem.write_bytes(path, html.encode(), private=thumbnails)
     return path
+
+
+def _scan_run(reader: RunReader, keep_flagged: bool) -> LabelScan:
+    return reduce(add, (scan_labels(labels, reader.run, keep_flagged) for labels in reader.iter_tables()))
+
+
+def _write_figures(report: Report, directory: str, image_format: str) -> None:
+    """Write all figures, or none if any would replace a user's file."""
+    figures = {f"{directory}/{figure.name}.{image_format}": figure for figure in report.render_figures(image_format)}
+    for path in figures:
+        validate_output_file(path, "--plots", OutputKind.FIGURE)
+    for path, figure in figures.items():
+        filesystem.write_bytes(path, figure.data, private=figure.shows_faces)

@@ -1,4 +1,4 @@
-"""The contact sheet of selected references: the doubtful subjects first, each with its runner-up candidates."""
+"""The contact sheet of selected references: those to review first, each with its runner-up candidates."""
 
 from collections.abc import Iterable, Iterator
 from itertools import batched, groupby
@@ -8,11 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from faceworth.report.html import create_thumbnails, render_template
+from faceworth.report.faces import read_faces
+from faceworth.report.templating import render_template
 from faceworth.scoring.portrait import compute_portrait_penalty, find_portraits
 from faceworth.storage.labels import has_value
 
-_RUNNERS_UP, _SUBJECTS_PER_PAGE = 2, 500
+_RUNNERS_UP = 2
+_SUBJECTS_PER_PAGE = 500  # About 10 MB of faces
 _COLUMNS = (
     "dataset",
     "subject",
@@ -29,9 +31,10 @@ _SUBJECT_ORDER = [("dataset", "ascending"), ("subject", "ascending")]
 
 
 def render_contact_sheets(label_tables: Iterable[pa.Table]) -> Iterator[str]:
-    subjects = sorted(_group_candidates(label_tables), key=_measure_doubt, reverse=True)
+    """Yield the HTML of each page."""
+    subjects = sorted(_group_candidates(label_tables), key=_compute_review_priority, reverse=True)
     for page_index, page in enumerate(batched(subjects, _SUBJECTS_PER_PAGE)):
-        groups = [(_list_doubts(rows), create_thumbnails(pa.Table.from_pylist(rows))) for rows in page]
+        groups = [(_list_review_reasons(rows), read_faces(pa.Table.from_pylist(rows))) for rows in page]
         yield render_template(
             "contact_sheet.html", groups=groups, first=page_index * _SUBJECTS_PER_PAGE + 1, total=len(subjects)
         )
@@ -55,10 +58,12 @@ def _group_candidates(label_tables: Iterable[pa.Table]) -> Iterator[list[dict[st
         yield list(rows)
 
 
-def _list_doubts(rows: list[dict[str, Any]]) -> list[str]:
-    doubts = sorted({flag for row in rows for flag in row["flags"]})
-    return doubts + ["no clear portrait"] * (not rows[0]["is_portrait"])
+def _list_review_reasons(rows: list[dict[str, Any]]) -> list[str]:
+    reasons = sorted({flag for row in rows for flag in row["flags"]})
+    if not rows[0]["is_portrait"]:
+        reasons.append("no clear portrait")
+    return reasons
 
 
-def _measure_doubt(rows: list[dict[str, Any]]) -> tuple[int, float]:
-    return len(_list_doubts(rows)), rows[0]["penalty"]
+def _compute_review_priority(rows: list[dict[str, Any]]) -> tuple[int, float]:
+    return len(_list_review_reasons(rows)), rows[0]["penalty"]

@@ -1,100 +1,136 @@
-"""A run's self-contained HTML report."""
+"""A run's self-contained HTML report, and its figures as files."""
 
-import base64
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
-import jinja2
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from faceworth.evaluation.edc import OPERATING_POINTS
-from faceworth.evaluation.external_scores import ExternalScores
-from faceworth.evaluation.qualities import Evaluator
-from faceworth.report import plots
-from faceworth.report.slices import compute_slices
+from faceworth.evaluation.results import Evaluation
+from faceworth.report import drawing, plots
+from faceworth.report.face_figures import render_face_figures
+from faceworth.report.faces import ScoredFace, read_band_examples, read_scored_examples
+from faceworth.report.label_scan import MAX_LISTED_ROWS, LabelScan
+from faceworth.report.panels import Plot
+from faceworth.report.slices import Slice, compute_slices
+from faceworth.report.templating import render_template
 from faceworth.report.variance import decompose_label_variance
-from faceworth.schemas.columns import BANDS, create_labels_schema, find_slice_columns
-from faceworth.storage.labels import find_variants, has_value
+from faceworth.schemas.columns import find_slice_columns
+from faceworth.schemas.errors import FaceworthError
+from faceworth.storage.labels import find_variants
 from faceworth.storage.run_reader import RunReader
 
-_MAX_SAMPLED_PROBES = 100_000
-_MAX_LISTED_ROWS = 50
-_THUMBNAILS_PER_BAND = 8
+_MAX_PANEL_NAME_LENGTH = 80  # File systems allow 255 bytes.
 
 
+@dataclass(frozen=True)
+class FigureFile:
+    """A figure to save. Its `name` is safe in every file system and in LaTeX."""
+
+    name: str
+    data: bytes
+    shows_faces: bool = False
+
+
+@dataclass(frozen=True)
 class Report:
-    """Evaluates a run and samples its labels once, for any number of pages and figures."""
+    """The page and the figures of one evaluation.
 
-    def __init__(self, reader: RunReader, qualities: Mapping[str, ExternalScores] | None = None) -> None:
-        self._run, seed = reader.run, reader.run.options["seed"]
-        self._evaluation = Evaluator(reader, qualities or {}, seed=seed).evaluate_subjects()
-        probes, random = [], np.random.default_rng(seed)
-        self._flagged_rows: list[dict[str, Any]] = []
-        self._failed_rows: list[dict[str, Any]] = []
-        for labels in reader.iter_tables():
-            is_sampled = random.random(len(labels)) * self._run.labelled_count < _MAX_SAMPLED_PROBES
-            probes.append(labels.filter(np.asarray(labels["label"].is_valid()) & is_sampled))
-            is_flagged = pc.list_value_length(labels["flags"]).cast(pa.bool_())
-            is_flagged = np.asarray(is_flagged) & ~find_variants(labels)
-            for rows, mask in ((self._flagged_rows, is_flagged), (self._failed_rows, labels["error"].is_valid())):
-                rows += labels.filter(mask)[: _MAX_LISTED_ROWS - len(rows)].to_pylist()
-        self._probes = pa.concat_tables(probes)
+    Attributes:
+        reader: The run.
+        evaluation: Its evaluation.
+        scan: The scan of its labels, or None for the output of `score`.
+        curves: The qualities to draw and their titles; an empty title is the quality's name. Without any, all are.
+        slices: The columns by whose values the labels are shown.
+        thumbnails: Whether to show faces, if the run has images.
+    """
 
-    def render_figures(self, image_format: str) -> dict[str, bytes]:
-        return plots.render_figures(self._evaluation, self._probes, image_format)
+    reader: RunReader
+    evaluation: Evaluation
+    scan: LabelScan | None
+    curves: Mapping[str, str] = field(default_factory=dict)
+    slices: Sequence[str] = ()
+    thumbnails: bool = False
 
-    def render_html(self, with_thumbnails: bool, slices: Sequence[str]) -> str:
-        run, probes = self._run, self._probes
-        built_in_columns = {*create_labels_schema(run.comparators, run.on_top, bool(run.variant_count)).names, "_row"}
-        extra_columns = [name for name in probes.column_names if name not in built_in_columns]
-        slice_columns = [
-            "dataset",
-            *["degradation", "severity"] * bool(run.variant_count),
-            *find_slice_columns(slices, extra_columns),
-        ]
-        shown_bands = BANDS if with_thumbnails and run.has_images else ()
+    def render_html(self) -> str:
+        """Return report.html. Raises FaceworthError for an unknown curve or slice, or a changed image."""
+        run = self.reader.run
+        probes = self._probes
         return render_template(
             "report.html",
             run=run,
             options={name: json.dumps(value, ensure_ascii=False) for name, value in run.options.items()},
-            sampled_count=len(probes),
+            scan=self.scan,
+            max_listed_rows=MAX_LISTED_ROWS,
+            slices=self._compute_slices(),
+            sampled_count=len(probes or ()),
+            variance_fractions=decompose_label_variance(probes.filter(~find_variants(probes))) if probes else {},
             band_colours=plots.BAND_COLOURS,
-            figures=self.render_figures("svg"),
-            evaluation=self._evaluation,
-            variance_fractions=decompose_label_variance(probes.filter(~find_variants(probes))),
-            operating_points=OPERATING_POINTS,
-            slices={column: rows for column in slice_columns if (rows := compute_slices(probes, column))},
-            flagged_rows=self._flagged_rows,
-            failed_rows=self._failed_rows,
-            examples={band: create_thumbnails(self._select_examples(band)) for band in shown_bands},
+            band_examples=read_band_examples(probes) if probes and self._shows_faces else {},
+            scored_examples=self._scored_examples,
+            evaluation=self.evaluation,
+            operating_points={point: plots.describe_operating_point(point) for point in OPERATING_POINTS},
+            max_dataset_count=plots.MAX_DATASETS,
+            figures={plot.name: drawing.render_grid(plot, "svg") for plot in self._plots},
         )
 
-    def _select_examples(self, band: str) -> pa.Table:
-        probes = self._probes.filter(has_value(self._probes, "band", band)).sort_by("label")
-        positions = np.linspace(0, len(probes) - 1, min(_THUMBNAILS_PER_BAND, len(probes)))
-        return probes.take(np.unique(positions.astype(int)))
+    def render_figures(self, image_format: str) -> Iterator[FigureFile]:
+        """Yield each plot as a grid, each of its panels alone, and with `thumbnails` the scored faces."""
+        used_names: set[str] = set()
+        for plot in self._plots:
+            yield FigureFile(plot.name, drawing.render_grid(plot, image_format))
+            for panel in plot.panels:
+                name = _reserve_file_name(f"{plot.name}-{panel.name}", used_names)
+                yield FigureFile(name, drawing.render_panel(panel, image_format))
+        if self._scored_examples:
+            for name, data in render_face_figures(self._scored_examples, image_format).items():
+                yield FigureFile(name, data, shows_faces=True)
+
+    @property
+    def _shows_faces(self) -> bool:
+        return self.thumbnails and self.reader.run.has_images
+
+    @cached_property
+    def _probes(self) -> pa.Table | None:
+        return self.scan.collect_probes() if self.scan else None
+
+    @cached_property
+    def _titles(self) -> dict[str, str]:
+        qualities = self.evaluation.qualities
+        unknown_names = [name for name in self.curves if name not in qualities]
+        if unknown_names:
+            raise FaceworthError(f"--curve {unknown_names[0]} is not an evaluated quality: {', '.join(qualities)}")
+        titles = {name: self.curves.get(name) or name for name in self.curves or qualities}
+        if len(set(titles.values())) < len(titles):
+            raise FaceworthError(f"--curve gives two qualities the same title: {', '.join(titles.values())}")
+        return titles
+
+    @cached_property
+    def _plots(self) -> list[Plot]:
+        return plots.list_plots(self.evaluation, self._probes, self._titles)
+
+    @cached_property
+    def _scored_examples(self) -> list[ScoredFace]:
+        return read_scored_examples(self.reader, self.evaluation, self._titles) if self._shows_faces else []
+
+    def _compute_slices(self) -> dict[str, list[Slice]]:
+        if self._probes is None:
+            return {}
+        columns = ["dataset", "degradation", "severity"] if self.reader.run.variant_count else ["dataset"]
+        columns += find_slice_columns(self.slices, self._probes.drop_columns("_row").column_names)
+        return {column: compute_slices(self._probes, column) for column in columns}
 
 
-def render_template(template_name: str, **variables: Any) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("faceworth.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
-    environment.filters |= {"thousands": "{:,}".format, "data_uri": _format_data_uri}
-    return environment.get_template(template_name).render(variables)
-
-
-def _format_data_uri(data: bytes, media_type: str) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
-
-
-def create_thumbnails(labels: pa.Table) -> list[tuple[dict[str, Any], bytes]]:
-    """Return each row with its crop as JPEG."""
-    from faceworth.training.crops import encode_crop, read_crops  # The default report needs no image library.
-
-    return [(row, encode_crop(crop, "JPEG")) for row, crop in zip(labels.to_pylist(), read_crops(labels), strict=True)]
+def _reserve_file_name(text: str, used_names: set[str]) -> str:
+    """Return a name like `text` that is not in `used_names`, and add it. Some file systems ignore the letter case."""
+    stem = re.sub(r"[^a-z0-9-]+", "_", text.lower())[:_MAX_PANEL_NAME_LENGTH]
+    name = stem
+    number = 1
+    while name in used_names:
+        number += 1
+        name = f"{stem}-{number}"
+    used_names.add(name)
+    return name

@@ -1,148 +1,64 @@
-"""The report's figures."""
+"""The report's plots, from an evaluation and a sample of the labels."""
 
-import io
-from collections.abc import Iterator
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from itertools import combinations
-from typing import Any
 
-import matplotlib
 import numpy as np
 import pyarrow as pa
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import PercentFormatter
 
 from faceworth.evaluation.edc import DISCARD_LIMIT, MAX_PLOTTED_DISCARD, OPERATING_POINTS, Curve
-from faceworth.evaluation.qualities import Evaluation
+from faceworth.evaluation.results import PROBE_REFERENCE, Evaluation
+from faceworth.report.panels import Axis, Bars, Line, Mark, Panel, Plot, Points, Series, ShadedRange, create_series
 from faceworth.schemas.columns import BANDS
+from faceworth.scoring.utility import compute_band_indices
 
 BAND_COLOURS = dict(zip(BANDS, ("#d55e00", "#e69f00", "#56b4e9", "#009e73"), strict=True))
-_COLOURS = (
-    "#0072b2",
-    "#d55e00",
-    "#56b4e9",
-    "#e69f00",
-    "#000000",
-    "#009e73",
-    "#cc79a7",
-    "#882255",
-    "#999933",
-    "#332288",
-)
-_STYLE = {
-    "font.size": 8.5,
-    "axes.titlesize": 9,
-    "axes.titley": 1.0,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    "text.parse_math": False,  # Names come from users and must not be parsed as TeX.
-    "svg.fonttype": "none",
-    "svg.hashsalt": "faceworth",
-    "pdf.fonttype": 42,
+MAX_DATASETS = 8  # More lines than this are illegible in one histogram.
+_MAX_AGREEMENT_PANELS = 12  # Their number grows with the square of the comparators'.
+_MAX_SCATTER_POINTS = 1500  # Each is an element of the SVG.
+_SCORE_EDGES = np.linspace(-0.6, 1.001, 81)
+_QUALITY_BIN_COUNT = 24
+_QUALITY_RANGE = (0.002, 0.998)  # Quantiles, so that a few outliers do not push all other scores into one bin
+_BASELINES = {
+    "_random": Series("random", "#8c8c8c", dashes=(1, 1.5)),
+    "_best": Series("best possible", "#b3b3b3"),
 }
-_PANEL_INCHES = (2.75, 2.2)
-_MAX_GRID_COLUMNS = 4
+_METRICS_BY_PLOT = {
+    "fnmr": [f"FNMR at {point}" for point in OPERATING_POINTS],
+    "fmr": [f"FMR at {point}" for point in OPERATING_POINTS],
+    "separation": ["d′", "EER"],
+}
+_IMAGE_METRICS = ("FNMR at fmr=0.001", "FNMR at fmr=0.01", "EER")  # The SER-FIQ paper's figures 4, 6 and 7
 
 
-def render_figures(evaluation: Evaluation, labels: pa.Table, image_format: str) -> dict[str, bytes]:
-    """Return each figure that has data, by name, as `svg` or `pdf`. `labels` are labelled probes."""
-    files = {}
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        for name, figure in _create_figures(evaluation, labels):
-            figure.savefig(file := io.BytesIO(), format=image_format, metadata={"Creator": "faceworth"})
-            files[name] = file.getvalue()
-    return files
+def list_plots(evaluation: Evaluation, probes: pa.Table | None, titles: Mapping[str, str]) -> list[Plot]:
+    """Return each plot that has data.
 
-
-def _create_figures(evaluation: Evaluation, labels: pa.Table) -> Iterator[tuple[str, Figure]]:
-    yield "labels", _plot_label_histograms(evaluation, labels)
-    yield "scores", _plot_score_histograms(evaluation)
-    utility_columns = [f"utility_score_{name}" for name in evaluation.comparators]
-    serfiq_pairs = [
-        (f"utility_{name}", f"{prefix}_{name}")
-        for name in evaluation.comparators
-        for prefix in ("serfiq", "serfiq_on_top")
-    ]
-    scatters = {
-        "agreement": list(combinations(utility_columns, 2))[:12],
-        "serfiq": [pair for pair in serfiq_pairs if pair[1] in evaluation.qualities],
-    }
-    yield from ((name, _plot_scatter(labels, pairs)) for name, pairs in scatters.items() if pairs)
+    Args:
+        evaluation: The source of the scores, the qualities and the curves.
+        probes: Labelled probes, or None for the output of `score`.
+        titles: The qualities to draw, in order, and the title of each.
+    """
+    plots = _list_label_plots(probes, evaluation.comparators) if probes else []
+    plots.append(_plot_scores(evaluation))
+    plots.append(_plot_distributions(evaluation, titles))
+    series = dict(zip(titles, create_series(list(titles.values())), strict=True))
     for pair_kind in evaluation.pair_kinds:
-        for name, metrics in (
-            ("fnmr", [f"FNMR at {point}" for point in OPERATING_POINTS]),
-            ("fmr", [f"FMR at {point}" for point in OPERATING_POINTS]),
-            ("separation", ["d′", "EER"]),
-        ):
-            keys = [(pair_kind, comparator, metric) for comparator in evaluation.comparators for metric in metrics]
-            if panels := {key[1:]: evaluation.curves[key] for key in keys if key in evaluation.curves}:
-                yield f"{pair_kind}-{name}", _plot_curves(panels, evaluation.qualities)
+        plots += [_plot_edc(evaluation, pair_kind, name, series | _BASELINES) for name in _METRICS_BY_PLOT]
+        plots.append(_plot_image_discard(evaluation, pair_kind, series))
+    return [plot for plot in plots if plot.panels]
 
 
-def _create_grid(panel_count: int, legend_inches: float = 0) -> tuple[Figure, list[Axes]]:
-    """Margins are fixed, because a layout engine would draw everything twice."""
-    columns, rows = min(panel_count, _MAX_GRID_COLUMNS), -(-panel_count // _MAX_GRID_COLUMNS)
-    width, height = columns * _PANEL_INCHES[0], rows * _PANEL_INCHES[1] + legend_inches
-    figure = Figure((width, height))
-    margins = {
-        "left": 0.62 / width,
-        "right": 1 - 0.2 / width,
-        "top": 1 - (0.28 + legend_inches) / height,
-        "bottom": 0.45 / height,
-    }
-    grid = figure.add_gridspec(rows, columns, wspace=0.34, hspace=0.52, **margins)  # type: ignore[arg-type]
-    axes = [figure.add_subplot(grid[index]) for index in range(panel_count)]
-    for panel in axes:
-        panel.locator_params(nbins=4)
-    return figure, axes
+def describe_operating_point(operating_point: str) -> str:
+    """Return `FMR 0.1%` for `fmr=0.001`."""
+    metric, _, rate = operating_point.partition("=")
+    return f"{metric.upper()} {100 * float(rate):g}%" if rate else metric.upper()
 
 
-def _plot_label_histograms(evaluation: Evaluation, labels: pa.Table) -> Figure:
-    columns = ["label", *(f"utility_score_{name}" for name in evaluation.comparators)]
-    figure, axes = _create_grid(len(columns))
-    for panel, column in zip(axes, columns, strict=True):
-        counts = np.bincount((labels[column].to_numpy() + 0.5).astype(int), minlength=101) / len(labels)
-        for colour, low, high in zip(BAND_COLOURS.values(), (0, 26, 51, 76), (26, 51, 76, 101), strict=True):
-            panel.stairs(counts[low:high], np.arange(low, high + 1) - 0.5, fill=True, color=colour)
-        panel.set(xlabel=column, ylabel="fraction of probes", xticks=range(0, 101, 25))
-        panel.yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
-    return figure
-
-
-def _plot_score_histograms(evaluation: Evaluation) -> Figure:
-    figure, axes = _create_grid(len(evaluation.comparators))
-    for panel, name in zip(axes, evaluation.comparators, strict=True):
-        distributions = evaluation.scores["probe-reference", name]
-        for scores, kind, colour in zip(distributions, ("mated", "non-mated"), _COLOURS, strict=False):
-            if len(scores):
-                histogram = np.histogram(scores, np.linspace(-0.6, 1.001, 81))
-                panel.stairs(histogram[0] / len(scores), histogram[1], fill=True, alpha=0.6, color=colour, label=kind)
-        panel.set(title=name, xlabel="cosine similarity", ylabel="fraction of pairs")
-        if panel.patches:
-            panel.set_ylim(top=1.25 * panel.get_ylim()[1])
-            panel.legend(loc="upper center", handlelength=1, ncols=2, borderaxespad=0)
-    return figure
-
-
-def _plot_scatter(labels: pa.Table, pairs: list[tuple[str, str]]) -> Figure:
-    figure, axes = _create_grid(len(pairs))
-    for panel, (x_column, y_column) in zip(axes, pairs, strict=True):
-        x, y = labels[x_column].to_numpy(), labels[y_column].to_numpy()
-        step = -(-len(x) // 1500)
-        panel.plot(x[::step], y[::step], ".", markersize=3, alpha=0.4, markeredgewidth=0, color=_COLOURS[0])
-        has_variance = np.ptp(x) > 0 and np.ptp(y) > 0
-        panel.set(
-            xlabel=x_column,
-            ylabel=y_column,
-            title=f"Spearman's ρ = {_compute_spearman(x, y):.2f}" if has_variance else "",
-        )
-    return figure
-
-
-def _compute_spearman(x: np.ndarray, y: np.ndarray) -> float:
-    """Importing scipy.stats for this would take as long as drawing every figure."""
+def compute_spearman(x: np.ndarray, y: np.ndarray) -> float:
+    """Return the rank correlation. Importing scipy.stats for it would take as long as drawing every figure."""
     ranks = []
     for values in (x, y):
         _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
@@ -150,29 +66,131 @@ def _compute_spearman(x: np.ndarray, y: np.ndarray) -> float:
     return np.corrcoef(ranks)[0, 1]
 
 
-def _plot_curves(panels: dict[tuple[str, str], dict[str, Curve]], qualities: list[str]) -> Figure:
-    styles: dict[str, dict[str, Any]] = {
-        name: {
-            "color": _COLOURS[index % len(_COLOURS)],
-            "linestyle": "-" if name.startswith("utility") else ("--", "-.")[index >= len(_COLOURS)],
-        }
-        for index, name in enumerate(qualities)
-    }
-    styles |= {"_random": {"color": "#999999", "linestyle": ":"}, "_best": {"color": "#999999", "linestyle": "-."}}
-    plotted_names = [name for name in styles if any(name in curves for curves in panels.values())]
-    legend_columns = max(int(min(len(panels), _MAX_GRID_COLUMNS) * 1.3), 1)
-    figure, axes = _create_grid(len(panels), legend_inches=0.1 + 0.2 * -(-len(plotted_names) // legend_columns))
-    for panel, ((comparator, metric), curves) in zip(axes, panels.items(), strict=True):
-        for name, curve in curves.items():
-            points = np.append(curve.discard_fractions, MAX_PLOTTED_DISCARD), np.append(curve.values, curve.values[-1])
-            panel.plot(*points, drawstyle="steps-post", linewidth=1.1, **styles[name])
-        panel.axvspan(0, DISCARD_LIMIT, color="#f3f3f3", zorder=0)
-        panel.set(title=f"{comparator}: {metric}", xlabel="comparisons discarded", xlim=(0, MAX_PLOTTED_DISCARD))
-        panel.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        if metric != "d′":
-            panel.set_ylim(bottom=0)
-            panel.yaxis.set_major_formatter(PercentFormatter(1))
-    names = [{"_random": "random", "_best": "best possible"}.get(name, name) for name in plotted_names]
-    lines = [Line2D([], [], **styles[name]) for name in plotted_names]
-    figure.legend(lines, names, loc="upper center", ncols=legend_columns)
-    return figure
+def _list_label_plots(probes: pa.Table, comparators: Sequence[str]) -> list[Plot]:
+    score_columns = [f"utility_score_{name}" for name in comparators]
+    agreement_pairs = list(combinations(score_columns, 2))[:_MAX_AGREEMENT_PANELS]
+    serfiq_pairs = [
+        (f"utility_{name}", column)
+        for name in comparators
+        for column in (f"serfiq_{name}", f"serfiq_on_top_{name}")
+        if column in probes.column_names and probes[column].null_count == 0
+    ]
+    return [
+        Plot("labels", [_create_label_panel(probes, column) for column in ("label", *score_columns)]),
+        Plot("agreement", [_create_scatter_panel(probes, *pair) for pair in agreement_pairs]),
+        Plot("serfiq", [_create_scatter_panel(probes, *pair) for pair in serfiq_pairs]),
+    ]
+
+
+def _create_label_panel(probes: pa.Table, column: str) -> Panel:
+    values = np.arange(101)
+    rounded_scores = (probes[column].to_numpy() + 0.5).astype(int)
+    fractions = np.bincount(rounded_scores, minlength=len(values)) / len(probes)
+    marks = []
+    for band_index, colour in enumerate(BAND_COLOURS.values()):
+        band_values = values[compute_band_indices(values) == band_index]
+        edges = np.append(band_values - 0.5, band_values[-1] + 0.5)
+        marks.append(Bars(fractions[band_values], edges, colour))
+    return Panel(column, "", Axis(column, ticks=range(0, 101, 25)), _create_percent_axis("Probes"), marks)
+
+
+def _create_scatter_panel(probes: pa.Table, x_column: str, y_column: str) -> Panel:
+    x = probes[x_column].to_numpy()
+    y = probes[y_column].to_numpy()
+    step = math.ceil(len(x) / _MAX_SCATTER_POINTS)
+    has_variance = np.ptp(x) > 0 and np.ptp(y) > 0
+    title = f"Spearman's ρ = {compute_spearman(x, y):.2f}" if has_variance else ""
+    return Panel(f"{x_column}-{y_column}", title, Axis(x_column), Axis(y_column), [Points(x[::step], y[::step])])
+
+
+def _plot_scores(evaluation: Evaluation) -> Plot:
+    pair_kind = PROBE_REFERENCE if PROBE_REFERENCE in evaluation.pair_kinds else evaluation.pair_kinds[0]
+    series = [Series("mated", "#0072b2"), Series("non-mated", "#d55e00", dashes=(3, 1))]
+    panels = []
+    for name in evaluation.comparators:
+        distributions = zip(series, evaluation.scores[pair_kind, name], strict=True)
+        lines = [_create_histogram_line(entry, scores, _SCORE_EDGES) for entry, scores in distributions if len(scores)]
+        panels.append(Panel(name, name, Axis("Cosine similarity"), _create_percent_axis("Pairs"), lines))
+    return Plot("scores", panels)
+
+
+def _plot_distributions(evaluation: Evaluation, titles: Mapping[str, str]) -> Plot:
+    """Return the SER-FIQ paper's figure 3: each quality's histogram, for each of the largest data sets."""
+    datasets = evaluation.images["dataset"].to_numpy()
+    names = sorted(name for name, _ in Counter(datasets).most_common(MAX_DATASETS))
+    series = create_series(names)
+    panels = []
+    for quality, title in titles.items():
+        values = evaluation.image_qualities.get(quality, np.zeros(0))
+        is_finite = np.isfinite(values)
+        if not is_finite.any():
+            continue
+        edges = _compute_bin_edges(values[is_finite])
+        lines = []
+        for name, entry in zip(names, series, strict=True):
+            dataset_values = values[is_finite & (datasets == name)]
+            if len(dataset_values):
+                lines.append(_create_histogram_line(entry, dataset_values, edges))
+        panels.append(Panel(quality, "", Axis(title), _create_percent_axis("Images"), lines))
+    return Plot("distributions", panels)
+
+
+def _compute_bin_edges(values: np.ndarray) -> np.ndarray:
+    low, high = np.quantile(values.astype(np.float64), _QUALITY_RANGE, method="nearest")
+    if low == high:
+        return np.linspace(low - 0.5, high + 0.5, _QUALITY_BIN_COUNT + 1)
+    return np.linspace(low, high, _QUALITY_BIN_COUNT + 1)
+
+
+def _create_histogram_line(series: Series, values: np.ndarray, edges: np.ndarray) -> Line:
+    """Return the fraction of `values` in each bin. The outer bins also count those beyond them."""
+    counts, _ = np.histogram(np.clip(values, edges[0], edges[-1], dtype=np.float64), edges)
+    return Line(series, (edges[:-1] + edges[1:]) / 2, counts / len(values))
+
+
+def _plot_edc(evaluation: Evaluation, pair_kind: str, name: str, series: Mapping[str, Series]) -> Plot:
+    x_axis = Axis("Comparisons discarded", 0, MAX_PLOTTED_DISCARD, "percent")
+    panels = []
+    for comparator in evaluation.comparators:
+        for metric in _METRICS_BY_PLOT[name]:
+            curves = evaluation.curves.get((pair_kind, comparator, metric), {})
+            lines = _create_step_lines({quality: _extend_curve(curve) for quality, curve in curves.items()}, series)
+            if lines:
+                panels.append(_create_curve_panel(comparator, metric, x_axis, [ShadedRange(DISCARD_LIMIT), *lines]))
+    return Plot(f"{pair_kind}-{name}", panels)
+
+
+def _plot_image_discard(evaluation: Evaluation, pair_kind: str, series: Mapping[str, Series]) -> Plot:
+    x_axis = Axis("Images discarded", 0, unit="percent")
+    panels = []
+    for comparator in evaluation.comparators:
+        for metric in _IMAGE_METRICS:
+            lines = _create_step_lines(evaluation.image_curves.get((pair_kind, comparator, metric), {}), series)
+            if lines:
+                panels.append(_create_curve_panel(comparator, metric, x_axis, lines))
+    return Plot(f"{pair_kind}-images", panels, max_column_count=len(_IMAGE_METRICS))
+
+
+def _extend_curve(curve: Curve) -> Curve:
+    """Return `curve` with its last step drawn up to the end of the x axis."""
+    return Curve(np.append(curve.discard_fractions, MAX_PLOTTED_DISCARD), np.append(curve.values, curve.values[-1]))
+
+
+def _create_step_lines(curves: Mapping[str, Curve], series: Mapping[str, Series]) -> list[Line]:
+    return [
+        Line(entry, curves[quality].discard_fractions, curves[quality].values, "steps-post")
+        for quality, entry in series.items()
+        if quality in curves
+    ]
+
+
+def _create_curve_panel(comparator: str, metric: str, x_axis: Axis, marks: Sequence[Mark]) -> Panel:
+    rate_name, _, operating_point = metric.partition(" at ")
+    title = f"{comparator}, starting at {describe_operating_point(operating_point)}" if operating_point else comparator
+    if metric == "d′":
+        return Panel(f"{comparator}-d_prime", title, x_axis, Axis(metric), marks)
+    return Panel(f"{comparator}-{operating_point or 'eer'}", title, x_axis, _create_percent_axis(rate_name), marks)
+
+
+def _create_percent_axis(label: str) -> Axis:
+    return Axis(label, low=0, unit="percent")

@@ -9,20 +9,28 @@ def decompose_label_variance(probes: pa.Table) -> dict[str, float]:
 
     The variance within subjects is estimated without bias, so that subjects with few probes do not inflate the rest.
     """
-
-    def sum_squares_within(keys: list[str]) -> tuple[float, int]:
-        groups = probes.group_by(keys).aggregate([("label", "variance"), ("label", "count")])
-        return float(groups["label_variance"].to_numpy() @ groups["label_count"].to_numpy()), len(probes) - len(groups)
-
-    (within_datasets, _), (within_subjects, degrees_of_freedom) = map(
-        sum_squares_within, (["dataset"], ["dataset", "subject"])
-    )
-    if not degrees_of_freedom or not (total := np.var(probes["label"].to_numpy()) * len(probes)):
+    subjects = _summarize_groups(probes, ["dataset", "subject"])
+    degrees_of_freedom = len(probes) - len(subjects)
+    if degrees_of_freedom == 0:
         return {}
-    between_datasets = max(1 - within_datasets / total, 0)
-    within = min(within_subjects / degrees_of_freedom * (len(probes) - 1) / total, 1 - between_datasets)
+    total = np.var(probes["label"].to_numpy()) * len(probes)
+    if total == 0:
+        return {}
+    between_datasets = max(1 - _sum_squares(_summarize_groups(probes, ["dataset"])) / total, 0)
+    within_subjects = _sum_squares(subjects) / degrees_of_freedom * (len(probes) - 1) / total
+    within_subjects = min(within_subjects, 1 - between_datasets)
     return {
         "between data sets": between_datasets,
-        "between subjects": 1 - between_datasets - within,
-        "within subjects": within,
+        "between subjects": 1 - between_datasets - within_subjects,
+        "within subjects": within_subjects,
     }
+
+
+def _summarize_groups(probes: pa.Table, keys: list[str]) -> pa.Table:
+    # Threads would merge the sums in a varying order.
+    return probes.group_by(keys, use_threads=False).aggregate([("label", "variance"), ("label", "count")])
+
+
+def _sum_squares(groups: pa.Table) -> float:
+    """Return the sum of the labels' squared differences from their group's mean."""
+    return float(groups["label_variance"].to_numpy() @ groups["label_count"].to_numpy())

@@ -1,16 +1,19 @@
 """The last step of `label` and of `score`: staging each partition's rows, and publishing the run."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
 import pyarrow.compute as pc
+from apache_beam.pvalue import AsIter, AsSingleton
 
 from faceworth.schemas.columns import append_extra_fields, cast_to_schema
-from faceworth.schemas.job import Partition
+from faceworth.schemas.job import Job, Partition
 from faceworth.schemas.run import Run
 from faceworth.schemas.stages import LabelCounts, StageResult
 from faceworth.scoring import label_columns
@@ -24,6 +27,7 @@ from faceworth.storage.run_record import create_run_record
 from faceworth.storage.work_directory import open_work_directory
 from faceworth.transforms import metrics
 from faceworth.transforms.fan_out import DataclassTransform, MapTasks, MergeFn, TaskFn, list_partitions
+from faceworth.transforms.report_scan import ReportScan, ScanLabels, create_evaluator
 
 
 @dataclass(eq=False)
@@ -38,7 +42,10 @@ class PublishRows(DataclassTransform):
             | "WritePartitions" >> MapTasks(list_partitions, self.write_fn)
             | "MergeCounts" >> beam.CombineGlobally(MergeFn(LabelCounts)).as_singleton_view()
         )
-        return runs | "Publish" >> beam.ParDo(PublishFn(), counts)
+        readers = runs | "OpenStagedRun" >> beam.Map(_open_staged_run, counts)
+        scans = readers | ScanLabels()
+        # There is no reader if the output is up to date.
+        return runs | "Publish" >> beam.ParDo(PublishFn(), AsSingleton(readers, default_value=None), AsIter(scans))
 
 
 def stage_rows(
@@ -55,6 +62,7 @@ def stage_rows(
 
 
 def count_values(columns: Mapping[str, pa.ChunkedArray]) -> LabelCounts:
+    """Return how often each value occurs in each of `columns`, without the nulls."""
     counts = {
         (name, entry["values"]): entry["counts"]
         for name, column in columns.items()
@@ -63,20 +71,28 @@ def count_values(columns: Mapping[str, pa.ChunkedArray]) -> LabelCounts:
     return LabelCounts(Counter(counts))
 
 
+def _open_staged_run(run: StageResult, counts: LabelCounts) -> RunReader:
+    """Return a reader of the staged rows, with the record that will be published."""
+    job = run.job
+    open_work_directory(job).write_partitions(run.plan.partitions)
+    record = create_run_record(run, counts)
+    return RunReader(job.output_directory, record, f"{publishing.get_staging_directory(job)}/{record.rows_directory}")
+
+
 class PublishFn(TaskFn):
     """The last stage's result -> its Run. Idempotent, because a runner may retry it."""
 
     stage = Stage.PUBLISHING
 
-    def process(self, run: StageResult, counts: LabelCounts) -> Iterator[Run]:
+    def process(self, run: StageResult, reader: RunReader, scans: Iterable[ReportScan]) -> Iterator[Run]:
         job = run.job
         with metrics.measure_latency(self.stage):
-            if not (record := find_run(job.output_directory)) or record.id != job.id:
+            record = find_run(job.output_directory)
+            if record is None or record.id != job.id:
                 self.report_progress(job, 0)
-                open_work_directory(job).write_partitions(run.plan.partitions)
-                record = create_run_record(run, counts)
+                record = reader.run
                 if job.options.report:
-                    _write_report(run, record)
+                    _write_report(job, reader, reduce(add, scans))
                 publishing.publish_run(job, record)
             publishing.delete_temporary_files(job, record)
             # They are biometric data of images that have changed or were removed from the input.
@@ -86,12 +102,11 @@ class PublishFn(TaskFn):
         yield record
 
 
-def _write_report(run: StageResult, record: Run) -> None:
+def _write_report(job: Job, reader: RunReader, scan: ReportScan) -> None:
     from faceworth.report.html import Report  # Imports matplotlib
 
     pa.default_memory_pool().release_unused()  # The evaluation allocates through NumPy, which cannot reuse it.
-    directory, with_thumbnails = publishing.get_staging_directory(run.job), run.job.options.thumbnails
-    html = Report(RunReader(run.job.output_directory, record, f"{directory}/labels")).render_html(
-        with_thumbnails, run.job.options.slices
-    )
-    filesystem.write_bytes(f"{directory}/report.html", html.encode(), private=with_thumbnails)
+    evaluation = create_evaluator(reader).evaluate(scan=scan.subjects)
+    report = Report(reader, evaluation, scan.labels, slices=job.options.slices, thumbnails=job.options.thumbnails)
+    path = f"{publishing.get_staging_directory(job)}/report.html"
+    filesystem.write_bytes(path, report.render_html().encode(), private=job.options.thumbnails)

@@ -1,0 +1,69 @@
+"""Scanning the staged labels for the report, in parallel tasks with results of a bounded size."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+from itertools import batched
+from operator import add
+
+import apache_beam as beam
+
+from faceworth.evaluation.qualities import Evaluator
+from faceworth.evaluation.sampling import SubjectScan
+from faceworth.report.label_files import LabelFile, locate_label_files
+from faceworth.report.label_scan import LabelScan, scan_labels
+from faceworth.storage.run_reader import RunReader
+from faceworth.transforms.fan_out import DistributeTasks
+
+_MIN_FILES_PER_TASK = 16  # With fewer rows, a task's samples would not be much smaller than its input.
+
+
+@dataclass(frozen=True)
+class ReportScan:
+    """What the report and its evaluation need of some label files. `+` merges two."""
+
+    labels: LabelScan
+    subjects: SubjectScan
+
+    def __add__(self, other: "ReportScan") -> "ReportScan":
+        return ReportScan(self.labels + other.labels, self.subjects + other.subjects)
+
+
+@dataclass(frozen=True)
+class ScanTask:
+    """Consecutive label files of a run."""
+
+    reader: RunReader
+    files: tuple[LabelFile, ...]
+
+
+class ScanLabels(beam.PTransform):
+    """The RunReader of staged labels -> ReportScans, whose sum is that of the run."""
+
+    def expand(self, readers: beam.PCollection[RunReader]) -> beam.PCollection[ReportScan]:
+        return readers | "ListTasks" >> beam.FlatMap(list_scan_tasks) | DistributeTasks() | beam.Map(scan_files)
+
+
+def create_evaluator(reader: RunReader) -> Evaluator:
+    """Return the evaluator of the report that `label` writes."""
+    return Evaluator(reader, seed=reader.run.options["seed"])
+
+
+def list_scan_tasks(reader: RunReader) -> Iterator[ScanTask]:
+    """Yield about the square root of the number of files, so that neither a task nor the merge is long.
+
+    A run without a report has none.
+    """
+    if reader.run.options["report"]:
+        files = locate_label_files(reader)
+        for task_files in batched(files, max(math.isqrt(len(files)), _MIN_FILES_PER_TASK)):
+            yield ScanTask(reader, task_files)
+
+
+def scan_files(task: ScanTask) -> ReportScan:
+    """Return the scan of the task's files, of which one at a time is in memory."""
+    evaluator = create_evaluator(task.reader)
+    tables = (file.read_table() for file in task.files)
+    scans = (ReportScan(scan_labels(labels, task.reader.run), evaluator.scan_labels(labels)) for labels in tables)
+    return reduce(add, scans)
