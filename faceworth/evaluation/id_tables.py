@@ -15,6 +15,7 @@ _CELLS_COLUMN = "\0cells"
 _DELIMITERS = ("\t", ";", "|", ",")  # From the least likely to occur in a file name
 _SPACES = " "
 _ends_in_decimal_comma = re.compile(r"\s[-+]?\d{1,20},\d{1,20}(?:[eE][-+]?\d{1,3})?$").search
+_is_number = re.compile(r"[-+]?\d[\d.,eE+-]*").fullmatch
 has_image_extension = re.compile(f"{IMAGE_EXTENSION}$").search
 
 
@@ -78,7 +79,7 @@ def _join_paths(words: list[str]) -> list[str]:
     cells: list[str] = []
     pending: list[str] = []
     for word in words:
-        if word.isdigit() and not pending:
+        if _is_number(word) and not pending:
             cells.append(word)
             continue
         pending.append(word)

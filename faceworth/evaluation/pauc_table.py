@@ -54,14 +54,11 @@ def format_latex(evaluation: Evaluation) -> str:
     lines = [_LATEX_SIGNATURE, *(f"% {escape_latex(note)}" for note in evaluation.notes)]
     for pair_kind in evaluation.pair_kinds:
         for point in OPERATING_POINTS:
-            rows = [
-                [entry for entry in entries if entry.operating_point == point]
-                for entries in evaluation.get_pauc_table(pair_kind).values()
-            ]
-            if any(entry.pauc_normalised is not None for row in rows for entry in row):
-                lines += ["", *_format_float(evaluation, pair_kind, point, rows)]
-            elif rows:
-                lines += ["", f"% No table of {pair_kind} pairs at {point}: {rows[0][0].note}"]
+            entries = [entry for entry in evaluation.edc if entry.pairs == pair_kind and entry.operating_point == point]
+            if any(entry.pauc_normalised is not None for entry in entries):
+                lines += ["", *_format_float(evaluation, pair_kind, point, entries)]
+            elif entries:
+                lines += ["", f"% No table of {pair_kind} pairs at {point}: {entries[0].note}"]
     return "\n".join(lines) + "\n"
 
 
@@ -71,10 +68,12 @@ def escape_latex(text: str) -> str:
     return printable.translate(_LATEX_ESCAPES)
 
 
-def _format_float(evaluation: Evaluation, pair_kind: str, point: str, rows: list[list[PartialAuc]]) -> list[str]:
-    """`rows` has each quality's entry for each comparator."""
+def _format_float(evaluation: Evaluation, pair_kind: str, point: str, entries: list[PartialAuc]) -> list[str]:
+    """Return a table with a row for each quality, the best first, and two columns for each comparator."""
     comparators = list(map(escape_latex, evaluation.comparators))
-    rows = sorted(rows, key=lambda row: sum(entry.pauc_normalised or 0 for entry in row))
+    qualities = dict.fromkeys(entry.quality for entry in entries)
+    rows = [[entry for entry in entries if entry.quality == quality] for quality in qualities]
+    rows.sort(key=lambda row: sum(entry.pauc_normalised or 0 for entry in row))
     caption = (
         rf"Normalised pAUC of the FNMR up to {DISCARD_LIMIT * 100:.0f}\% of comparisons discarded, at "
         rf"{_POINT_TITLES[point]}, on {pair_kind} pairs ({evaluation.describe_pairs(pair_kind)}). Lower is better. "
@@ -101,7 +100,8 @@ def _format_cells(entry: PartialAuc) -> str:
         return "-- & --"
     if entry.quality == entry.best_quality:
         return rf"\textbf{{{entry.format_value()}}} & best"
-    return f"{entry.format_value()} & ${entry.format_difference()}$"
+    difference = entry.format_difference().replace(" [", "$ $[")  # Math mode has a minus sign, but ignores spaces.
+    return f"{entry.format_value()} & ${difference}$"
 
 
 def _format_row(cells: list[str]) -> str:

@@ -10,35 +10,24 @@ from tqdm.auto import tqdm
 
 from faceworth.evaluation.sources import ModelScores
 from faceworth.evaluation.training_digest import UNKNOWN_TRAINING_NOTE, read_model_digest
-from faceworth.inference.hardware import get_cpu_count, list_gpus
+from faceworth.inference.crop_network import load_crop_network
+from faceworth.inference.hardware import get_cpu_count
 from faceworth.inference.quality_models import describe_quality_input, inspect_quality_model, resolve_quality_models
-from faceworth.inference.weights_staging import fetch_staged_weights
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import ModelSpec
 from faceworth.schemas.options import Device, PathLike
 from faceworth.storage.prefetch import prefetch
 from faceworth.training.crops import read_crops
 
-type CropFunction = Callable[[np.ndarray], np.ndarray]  # uint8 crops (rows, 112, 112, 3) -> (rows, outputs)
+type CropFunction = Callable[[np.ndarray], np.ndarray]  # uint8 crops (rows, side, side, 3) -> (rows, outputs)
 
 _BATCH_ROWS = 64
 
 
 def load_crop_function(spec: ModelSpec, device: Device) -> CropFunction:
-    """Load a model that takes aligned crops in [0, 1], in float32."""
-    spec = fetch_staged_weights(spec)
-    if device == "cpu" or not (gpus := list_gpus()):
-        from faceworth.inference.cpu_loading import load_cpu_network
-
-        run_on_cpu = load_cpu_network(spec, "float32").run
-        return lambda crops: run_on_cpu(crops)[0]
-    import torch
-
-    from faceworth.inference.backends.onnx_graph import load_graph
-    from faceworth.inference.backends.torch_network import load_torch_network
-
-    run_on_gpu = load_torch_network(load_graph(spec), device=gpus[0], precision="float32", batch_size=_BATCH_ROWS).run
-    return lambda crops: run_on_gpu(torch.from_numpy(crops).to(gpus[0]))[0].cpu().numpy()
+    """Load a model with one output, in float32."""
+    run_network = load_crop_network(spec, device)
+    return lambda crops: run_network(crops)[0]
 
 
 def map_crops(

@@ -1,5 +1,6 @@
 """From labels to a quality model, and from that to the qualities of loose photos."""
 
+import re
 import shutil
 
 import numpy as np
@@ -113,3 +114,57 @@ def test_score_reports_a_bad_photo_and_rejects_a_comparator_as_a_model(synthetic
     assert [name for name, quality in qualities.items() if quality is None] == ["broken.png"]
     with pytest.raises(FaceworthError, match="not a quality model"):
         faceworth.score(photos, tmp_path / "other", detector="none", models={"mine": synthetic.network})
+
+
+def list_evaluated_splits(evaluation, output_directory):
+    return set(faceworth.read_labels(output_directory)["split"].take(evaluation.images["_row"]).to_pylist())
+
+
+def test_evaluate_leaves_out_the_training_subjects_of_a_model_and_of_its_scores(synthetic, tmp_path):
+    run = synthetic.output_directory
+    evaluation = faceworth.evaluate(run, models={"mine": synthetic.model})
+    assert list_evaluated_splits(evaluation, run) == {"validation", "test"}
+    train_probe_count = faceworth.read_labels(run, "train")["source_sample_id"].null_count * 4 // 5
+    assert evaluation.exclusions["probe", "training_subject"] == train_probe_count
+    assert any(f"Left out {train_probe_count} probes" in note and "trained on" in note for note in evaluation.notes)
+
+    lines = [f"{path},{index}" for index, path in enumerate(sorted(synthetic.photos.rglob("*.png")))]
+    (tmp_path / "photos.csv").write_text("\n".join(["path,quality", *lines]))
+    model = shutil.copy(synthetic.model, tmp_path)
+    assert (
+        main(["score", f"{tmp_path}/photos.csv", f"--out={tmp_path}/out", "--detector=none", f"--model=m={model}"]) == 0
+    )
+    (tmp_path / "quality.onnx").unlink()
+    stored = faceworth.evaluate(run, {"trained": tmp_path / "out"})
+    assert stored.images == evaluation.images
+    assert stored.image_qualities["trained"] == pytest.approx(evaluation.image_qualities["mine"], abs=0.05)
+
+
+def test_train_keeps_each_person_in_one_split_across_runs(synthetic, tmp_path, capsys):
+    """The second run has the same people under other names, in files with other bytes."""
+    for path in synthetic.photos.rglob("*.png"):
+        directory = tmp_path / f"others/person-{path.parent.name}"
+        directory.mkdir(parents=True, exist_ok=True)
+        Image.open(path).point(lambda value: value ^ 1).save(directory / path.name)
+    labels = [*read_rows_by_id(synthetic.output_directory).values()]
+    labels += synthetic.label(tmp_path / "others", tmp_path / "out").values()
+    held_out = {row["subject"][-3:] for row in labels if row["split"] != "train"}
+    train_rows = [row for row in labels if row["split"] == "train" and row["label"] is not None]
+    expected_count = sum(row["subject"][-3:] not in held_out for row in train_rows)
+    assert expected_count < len(train_rows)
+
+    runs = [str(synthetic.output_directory), str(tmp_path / "out")]
+    assert main(["train", *runs, f"--out={tmp_path}/model.onnx", "--target=label", "--device=cpu"]) == 0
+    text = capsys.readouterr().out
+    assert f"Trained on {expected_count} images" in text
+    left_out_counts = re.findall(r"Left out (\d+) images of \d+ subjects from the train split", text)
+    assert sum(map(int, left_out_counts)) == len(train_rows) - expected_count
+    assert "embedding_norm_tiny" in text
+
+
+@pytest.mark.parametrize(
+    ("target", "message"), [("band", "not a numeric column.*utility_score_mean"), ("embedding_norm_tiny", "0 to 100")]
+)
+def test_train_rejects_a_target_that_a_model_cannot_return(synthetic, tmp_path, target, message):
+    with pytest.raises(FaceworthError, match=message):
+        faceworth.train(synthetic.output_directory, tmp_path / "model.onnx", target=target)

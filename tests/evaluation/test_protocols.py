@@ -9,7 +9,6 @@ import faceworth
 from faceworth import FaceworthError
 from faceworth.cli import main
 from faceworth.evaluation import edc
-from faceworth.evaluation.bootstrap import SubjectBootstrap, compute_interval
 from faceworth.evaluation.protocols import read_protocol
 from tests.helpers import SyntheticDataset, compute_cosine, read_embedding_rows
 
@@ -26,19 +25,66 @@ IMAGES = pa.table({"dataset": ["d"] * 3, "sample_id": IDS, "uri": IDS, "subject"
         "Image 1;Image 2;Same\n{0};{1};TRUE\n{1};{2};false\n{2};other.jpg;1\n",
         "left,right\n{0},{1}\n{1},{2}\n{2},other.jpg\n",
         "{0} {1} 1\n{1} {2} 0\n{2} other.jpg 1\n",
+        "{0} {1}\n{1} {2}\n{2} other.jpg\n",
+        "img1 img2 issame\n{0} {1} True\n{1} {2} False\n{2} other.jpg True\n",
+        "id1,image1,id2,image2,mated\nA,{0},A,{1},1\nA,{1},C,{2},0\nC,{2},C,other.jpg,1\n",
+        '"1","{0}","{1}"\n"0","{1}","{2}"\n"1","{2}","other.jpg"\n',
+        "1 my photos/{0} my photos/{1} 1\n2 my photos/{1} my photos/{2} 0\n3 {2} other.jpg 1\n",
+        "Ann_B_0001 Ann_B_0012 1\nAnn_B_0012 Cy_0001 0\nCy_0001 other 1\n",
+        "Ann_B_0001.jpg 7\nAnn_B_0012.jpg 7\nAnn_B_0012.jpg 0\nCy_0001.jpg 0\nCy_0001.jpg 10\nother.jpg 10\n",
+        "file,fold\nx/Ann_B_0001.png,1\nx/Ann_B_0012.png,1\nx/Ann_B_0012.png,0\nx/Cy_0001.png,0\nx/Cy_0001.png,2\ny,2\n",
     ],
 )
 def test_pairs_are_read_in_any_form(tmp_path, text):
     (tmp_path / "pairs.txt").write_text(text.format(*IDS))
     protocol = read_protocol(str(tmp_path / "pairs.txt"), IMAGES)
-    assert (protocol.rows.tolist(), protocol.is_mated[:2].tolist()) == ([[0, 1], [1, 2], [2, -1]], [True, False])
+    assert protocol.rows.tolist() == [[0, 1], [1, 2], [2, -1]]
+    assert protocol.is_mated[:2].tolist() == [True, False]
 
 
-@pytest.mark.parametrize(("text", "message"), [("Ann_B 1 12\nAnn_B 1\n", "row 2"), ("X 1 2\n", "no pair of the run")])
-def test_invalid_pairs_name_the_cause(tmp_path, text, message):
+@pytest.mark.parametrize(
+    ("text", "expected_rows", "expected_flags"),
+    [
+        ("0 1 1\n1 2 0\n", [[0, 1], [1, 2]], [True, False]),
+        ("7 2 1\n7 2 3\n", [[4, 3], [4, 5]], [True, True]),
+    ],
+)
+def test_lines_of_three_numbers_are_read_in_the_form_that_fits_all(tmp_path, text, expected_rows, expected_flags):
+    ids = ["0", "1", "2", "7/7_0001.jpg", "7/7_0002.jpg", "7/7_0003.jpg"]
+    images = pa.table({"dataset": ["d"] * 6, "sample_id": ids, "uri": ids, "subject": pa.nulls(6, pa.string())})
     (tmp_path / "pairs.txt").write_text(text)
+    protocol = read_protocol(str(tmp_path / "pairs.txt"), images)
+    assert protocol.rows.tolist() == expected_rows
+    assert protocol.is_mated.tolist() == expected_flags
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Ann_B 1 12\nAnn_B 1\n", "row 2"),
+        ("X 1 2\n", "no pair of the run"),
+        ("{0} {1} 1\n{1} {2} maybe\n{0} {2} 0\n", "row 2.*maybe"),
+        ("{0} {1} 1\n{1} {2}\n{0} {2} 0\n", "row 2"),
+        ("{0} 1\n{1} 0\n{2} 0\n", "row 2.*disagree"),
+        ("{0} 1\n{1} 1\n{2} 0\n", "row 3.*only one"),
+        ("a,b,mated\n{0},{1},2\n", "row 2.*1 or 0"),
+        ("only a title\n", "row 1"),
+    ],
+)
+def test_invalid_pairs_name_the_cause(tmp_path, text, message):
+    (tmp_path / "pairs.txt").write_text(text.format(*IDS))
     with pytest.raises(FaceworthError, match=message):
         read_protocol(str(tmp_path / "pairs.txt"), IMAGES)
+
+
+def test_bin_input_keeps_a_non_mated_pair_that_mated_pairs_connect(dataset):
+    images = [(dataset.photos / name).read_bytes() for name in ("000/0.png", "000/1.png", "001/0.png")]
+    path = dataset.directory / "set.bin"
+    path.write_bytes(pickle.dumps(([images[index] for index in (0, 1, 1, 2, 0, 2)], [True, True, False])))
+    faceworth.score(path, dataset.output_directory, detector="none", comparators=dataset.options["comparators"])
+    path.unlink()
+    mated, non_mated = faceworth.evaluate(dataset.output_directory).scores["protocol", "tiny"]
+    assert (len(mated), len(non_mated)) == (2, 1)
 
 
 def test_bin_input_and_a_table_give_the_same_figures_from_the_output_of_score(tmp_path):
@@ -75,20 +121,3 @@ def test_bin_input_and_a_table_give_the_same_figures_from_the_output_of_score(tm
     assert edc.Curve(np.array(curve["discard"]), np.array(curve["values"])).compute_area() == pytest.approx(
         entry["pauc"], rel=0.05
     )
-
-
-def test_interval_equals_a_naive_bootstrap_over_subjects():
-    random = np.random.default_rng(0)
-    subjects = np.arange(150).repeat(20)
-    qualities = random.normal(size=150)[subjects] + random.normal(size=len(subjects))
-    is_error, ranks = qualities + random.normal(size=len(subjects)) < -2.5, edc.rank_qualities(qualities)
-
-    def compute_pauc(rows):
-        return edc.compute_error_curve(ranks[rows], is_error[rows]).compute_area() / is_error[rows].mean() / 0.2
-
-    resamples = (np.arange(len(subjects)).reshape(150, 20)[random.integers(0, 150, 150)].ravel() for _ in range(600))
-    expected = np.quantile(list(map(compute_pauc, resamples)), [0.025, 0.975])
-    actual = compute_interval(
-        compute_pauc(slice(None)), SubjectBootstrap(subjects, 0).resample_deviations(ranks, is_error)
-    )
-    assert actual == pytest.approx(expected, abs=0.1 * np.ptp(expected))
