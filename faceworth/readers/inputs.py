@@ -11,8 +11,10 @@ from braceexpand import braceexpand
 
 from faceworth.readers import recordio
 from faceworth.readers.directory import create_skip_counter, list_image_files, select_samples
+from faceworth.readers.exported_labels import EXPORT_LAYOUT
 from faceworth.readers.layouts import detect_layout, is_image_name
-from faceworth.readers.manifest import read_first_rows
+from faceworth.readers.manifest import list_exported_datasets, read_first_rows
+from faceworth.readers.manifest_shards import find_dataset_directories, has_repeated_ids, spans_directories
 from faceworth.readers.samples import match_subjects
 from faceworth.readers.webdataset import has_repeated_keys, match_tar_suffix
 from faceworth.schemas.columns import EMBEDDING_PREFIX, is_embedding_column, normalize_column_name, normalize_text
@@ -25,31 +27,36 @@ from faceworth.storage.directories import walk_files
 
 _SHARD_RANGE = re.compile(r"\{\d+\.\.\d+\}")
 _match_parquet_suffix = re.compile(r"(?i)\.parquet$").search
+_MANIFEST_KINDS = ("manifest", "embeddings")
 _LAYOUT_SAMPLE_SIZE = 500
 
 
 def detect_inputs(options: Options) -> tuple[Input, ...]:
-    """Return the format and data set name of each of `options.inputs`."""
+    """Return the format and data set name of each of `options.inputs`. An export gives one for each data set."""
+    arguments = list(map(_parse_argument, options.inputs))
+    sources = [_detect_input(name, path, options) for name, path in arguments]
+    unnamed_sources = [source for (name, _), source in zip(arguments, sources, strict=True) if not name]
+    manifest_directories = find_dataset_directories(s.path for s in unnamed_sources if s.kind in _MANIFEST_KINDS)
     inputs: list[Input] = []
+    # Inputs may share a data set if the user named them alike, or if they are shards in one directory.
     origins_by_dataset: dict[str, str] = {}
-    for index, argument in enumerate(options.inputs):
-        name, path = _parse_argument(argument)
-        source = _detect_input(name, path, options)
-        source = replace(source, dataset=normalize_text(source.dataset))
-        # Inputs may share a data set if the user named them alike, or if they are shards in one directory.
-        origin = "" if name else posixpath.dirname(source.path) if match_tar_suffix(source.path) else str(index)
-        if origins_by_dataset.setdefault(source.dataset, origin) != origin:
-            raise FaceworthError(f"two inputs are both named {source.dataset}; name them as NAME=INPUT")
-        inputs.append(source)
+    for index, ((name, _), source) in enumerate(zip(arguments, sources, strict=True)):
+        if name:
+            origin = ""
+        elif source.path in manifest_directories:
+            origin = manifest_directories[source.path]
+            siblings = [path for path, directory in manifest_directories.items() if directory == origin]
+            source = replace(source, dataset=posixpath.basename(origin), repeats_keys=spans_directories(siblings))
+        else:
+            origin = posixpath.dirname(source.path) if match_tar_suffix(source.path) else str(index)
+        for part in _split_export(source, name, options):
+            dataset = normalize_text(part.dataset)
+            if origins_by_dataset.setdefault(dataset, origin) != origin:
+                raise FaceworthError(f"two inputs are both named {dataset}; name them as NAME=INPUT")
+            inputs.append(replace(part, dataset=dataset))
     if len({source.kind == "embeddings" for source in inputs}) > 1:
         raise FaceworthError("images and manifests of embeddings cannot be mixed: their scores are not comparable")
-    shards_by_dataset: dict[str, list[str]] = {}
-    for source in inputs:
-        shards_by_dataset.setdefault(source.dataset, []).extend(
-            list_shards(source) if source.kind == "webdataset" else ()
-        )
-    repeats_keys = {dataset: has_repeated_keys(paths) for dataset, paths in shards_by_dataset.items()}
-    return tuple(replace(source, repeats_keys=repeats_keys[source.dataset]) for source in inputs)
+    return _mark_repeated_keys(inputs, options)
 
 
 def describe_manifest(dataset: str, path: str, columns: Collection[str], options: Options) -> Input:
@@ -65,20 +72,22 @@ def describe_manifest(dataset: str, path: str, columns: Collection[str], options
 
 
 def read_manifest_columns(source: Input, options: Options) -> list[str]:
+    """Return the normalised names of the columns of a manifest's first file."""
     return list(map(normalize_column_name, read_first_rows(list_shards(source)[0], options).column_names))
 
 
 def list_shards(source: Input) -> list[str]:
     """Return the files of a manifest or a WebDataset, which may be a directory or a range of shards."""
+    if _is_shard_range(source.path):
+        return list(braceexpand(source.path))
     if filesystem.is_file(source.path):
         return [source.path]
-    if _SHARD_RANGE.search(source.path):
-        return list(braceexpand(source.path))
     shards = walk_files(source.path, match_tar_suffix if source.kind == "webdataset" else _match_parquet_suffix)
     return [f"{source.path}/{shard}" for shard, _ in shards] or [source.path]
 
 
 def split_inputs(job: Job) -> list[InputSplit]:
+    """Return the splits of all inputs, in order."""
     splits = ((source, *location) for source in job.inputs for location in _split_input(source))
     return [InputSplit(index, *split) for index, split in enumerate(splits)]
 
@@ -89,7 +98,7 @@ def count_unread_files(job: Job) -> dict[str, SkippedFiles]:
     arguments = {_parse_argument(argument)[1] for argument in job.options.inputs}
     for source in job.inputs:
         directory = source.path if source.path in arguments else posixpath.dirname(source.path)
-        if source.kind == "folder" or directory not in arguments or _SHARD_RANGE.search(directory):
+        if source.kind == "folder" or directory not in arguments or _is_shard_range(directory):
             continue
         if not filesystem.is_file(directory):
             read_paths = {*list_shards(source), f"{directory}/train.idx"}
@@ -100,6 +109,30 @@ def count_unread_files(job: Job) -> dict[str, SkippedFiles]:
     return unread_files
 
 
+def _split_export(source: Input, name: str, options: Options) -> list[Input]:
+    """Return an input for each data set of a run's output, unless the user gave it a `name`; or else `source`."""
+    datasets = list_exported_datasets(list_shards(source), options) if source.kind == "manifest" else []
+    if name and len(datasets) > 1:
+        raise FaceworthError(f"{source.path} has the data sets {', '.join(datasets)}; pass it without {name}=")
+    if name or not datasets:
+        return [source]
+    return [replace(source, dataset=dataset, layout=EXPORT_LAYOUT, repeats_keys=False) for dataset in datasets]
+
+
+def _mark_repeated_keys(inputs: list[Input], options: Options) -> tuple[Input, ...]:
+    """Set `repeats_keys` in the inputs of each data set whose shards repeat each other's ids."""
+    tar_paths = defaultdict(list)
+    manifest_paths = defaultdict(list)
+    for source in inputs:
+        if source.kind == "webdataset":
+            tar_paths[source.dataset] += list_shards(source)
+        elif source.kind in _MANIFEST_KINDS and source.layout != EXPORT_LAYOUT:
+            manifest_paths[source.dataset] += list_shards(source)
+    datasets = {dataset for dataset, paths in tar_paths.items() if has_repeated_keys(paths)}
+    datasets |= {dataset for dataset, paths in manifest_paths.items() if has_repeated_ids(paths, options)}
+    return tuple(replace(source, repeats_keys=True) if source.dataset in datasets else source for source in inputs)
+
+
 def _parse_argument(argument: str) -> tuple[str, str]:
     """Return the name, which may be empty, and the normalised path of `[NAME=]INPUT`."""
     match = re.fullmatch(r"([\w.-]+)=(.+)", argument)
@@ -108,14 +141,22 @@ def _parse_argument(argument: str) -> tuple[str, str]:
     return "", filesystem.normalize_path(argument)
 
 
+def _is_shard_range(path: str) -> bool:
+    return bool(_SHARD_RANGE.search(path)) and not os.path.isfile(path)
+
+
 def _selects_references(options: Options) -> bool:
     return not (options.references or options.reference_list)
 
 
 def _detect_input(name: str, path: str, options: Options) -> Input:
     directory, file_name = posixpath.split(path)
-    directory_name, selects_references = posixpath.basename(directory), _selects_references(options)
-    if (suffix := match_tar_suffix(file_name)) and not os.path.isdir(path):
+    directory_name = posixpath.basename(directory)
+    selects_references = _selects_references(options)
+    if _is_shard_range(path) and _match_parquet_suffix(path):
+        return _detect_manifest(name or directory_name, path, options)
+    suffix = match_tar_suffix(file_name)
+    if suffix and not os.path.isdir(path):
         stem = file_name[: suffix.start()]
         is_numbered = re.search(r"[\d}]$", stem)
         return Input(name or (directory_name if is_numbered else stem), path, "webdataset", "", selects_references)

@@ -53,7 +53,7 @@ class SampleLister:
             case "pairs":
                 return iter([read_pair_set(split.path)[0]])
             case "manifest" | "embeddings":
-                return list_manifest(split.path, self._job)
+                return list_manifest(split, self._job, skipped)
 
     def _list_directory(self, source: Input, path_range: PathRange, skipped: SkippedFiles) -> Iterator[pa.Table]:
         boxes = self._load_boxes(source)

@@ -14,6 +14,7 @@ from faceworth.schemas.columns import normalize_text
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job
 from faceworth.storage import filesystem
+from faceworth.storage.csv_files import ESCAPED_FORMULA_PATTERN
 from faceworth.storage.directories import find_spelling
 from faceworth.storage.prefetch import prefetch
 from faceworth.storage.write_guard import resolve_links
@@ -31,6 +32,7 @@ class ReferenceEntry:
 
 
 def normalize_sample_path(path: str) -> str:
+    """Return `path` as a sample_id spells it: with forward slashes, in composed Unicode, without a leading `./`."""
     return normalize_text(path.replace("\\", "/")).removeprefix("./")
 
 
@@ -129,4 +131,4 @@ def _infer_subjects(entry: ReferenceEntry, subject_pattern: str) -> list[str]:
 
 def _unescape_formula(cell: str) -> str:
     """Remove the apostrophe with which `write_csv` stops a spreadsheet from evaluating a cell."""
-    return re.sub(r"^'(?=[=+\-@'])", "", cell)
+    return re.sub(ESCAPED_FORMULA_PATTERN, r"\1", cell)

@@ -14,7 +14,7 @@ from faceworth.schemas.fingerprints import hash_keys
 from faceworth.schemas.job import Input
 from faceworth.schemas.options import Options
 
-_NO_SUBJECT_LABELS = ("-1", "-1.0")  # Hugging Face's label of an unlabelled row, and scikit-learn's of noise
+NO_SUBJECT_LABELS = ("-1", "-1.0")  # Hugging Face's label of an unlabelled row, and scikit-learn's of noise
 
 
 def add_sample_keys(rows: pa.Table, source: Input, options: Options, reference_list: ReferenceList) -> pa.Table:
@@ -51,7 +51,7 @@ def _get_subjects(rows: pa.Table, source: Input, options: Options) -> pa.Array:
     if "subject" not in rows.column_names:
         return pa.nulls(len(rows), pa.string())
     subjects = rows["subject"].cast(pa.string()).combine_chunks().dictionary_encode()
-    null_labels = () if source.kind in ("folder", "zip") else _NO_SUBJECT_LABELS
+    null_labels = () if source.kind in ("folder", "zip") else NO_SUBJECT_LABELS
     names = [None if name in null_labels else normalize_text(name) for name in subjects.dictionary.to_pylist()]
     return pa.array(names, pa.string()).take(subjects.indices)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import charset_normalizer
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -22,7 +23,9 @@ type HeaderInference = Callable[[str], tuple[str, list[str]] | None]  # The firs
 
 BATCH_ROWS = 2048
 _MAX_LINES_BEFORE_HEADER = 50
-_ENCODING_SAMPLE_BYTES = 1 << 20
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # What editors and spreadsheets save. Other code pages cannot be told apart.
+_ENCODING_SAMPLE_BYTES = 1 << 24  # All of most files. A larger one is streamed in the encoding of its start.
+_SIGNATURE_BYTES = 512
 _MAX_CELL_CHARACTERS = 1 << 20
 
 # A second instance of the csv module's parser, because its limit on the size of a cell belongs to the host program.
@@ -56,7 +59,12 @@ class TableBatch:
                 f"{self.source_name}: the {names[0]} column has type {column.type}, not text"
             ) from None
 
+    def filter_rows(self, mask: np.ndarray) -> "TableBatch":
+        """Return the rows for which `mask` is true."""
+        return TableBatch(self.source_name, self.table.filter(mask), list(itertools.compress(self.row_labels, mask)))
+
     def create_error(self, row_index: int, cause: str) -> FaceworthError:
+        """Return an error that names the file and the row."""
         return FaceworthError(f"{self.source_name}, row {self.row_labels[row_index]}: {cause}")
 
 
@@ -72,11 +80,11 @@ def read_batches(
     """
     if not filesystem.is_file(path):
         raise FaceworthError(f"{path}: no such file")
-    sample = filesystem.read_bytes(path, 0, _ENCODING_SAMPLE_BYTES)
-    if sample.startswith(b"PAR1"):
+    first_bytes = filesystem.read_bytes(path, 0, _SIGNATURE_BYTES)
+    if first_bytes.startswith(b"PAR1"):
         return _read_parquet(path, is_header, expected_columns)
-    reject_unsupported_format(path, sample[:512])
-    return _read_text(path, _read_lines(path, sample), is_header, expected_columns, infer_header)
+    reject_unsupported_format(path, first_bytes)
+    return _read_text(path, _read_lines(path), is_header, expected_columns, infer_header)
 
 
 def normalize_header(source_name: str, names: Sequence[str]) -> set[str]:
@@ -90,8 +98,10 @@ def normalize_header(source_name: str, names: Sequence[str]) -> set[str]:
 def _read_parquet(path: str, is_header: HeaderPredicate, expected_columns: str) -> Iterator[TableBatch]:
     with filesystem.open_file(path) as stream:
         try:
-            file, first_row = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False), 1
-            image_column, names = find_image_column(file.schema_arrow), file.schema_arrow.names
+            file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            image_column = find_image_column(file.schema_arrow)
+            names = file.schema_arrow.names
+            first_row = 1
             if not is_header(normalize_header(path, names) | ({"uri"} if image_column else set())):
                 raise FaceworthError(f"{path} needs {expected_columns}; it has {', '.join(names)}")
             for rows in (
@@ -111,9 +121,11 @@ def _read_text(
     infer_header: HeaderInference | None,
 ) -> Iterator[TableBatch]:
     head = list(itertools.islice(lines, _MAX_LINES_BEFORE_HEADER))
-    if not (layout := _find_header(head, is_header)):
+    layout = _find_header(head, is_header)
+    if layout is None:
         first_line = next(filter(str.strip, head), "")
-        if not (inferred := infer_header and infer_header(first_line)):
+        inferred = infer_header(first_line) if infer_header else None
+        if inferred is None:
             raise FaceworthError(
                 f"{path} needs a header with {expected_columns}. Its first line is {first_line.strip()[:80]!r}"
             )
@@ -123,28 +135,19 @@ def _read_text(
     yield from _read_body(path, itertools.chain(head[header_line:], lines), header_line, delimiter, header)
 
 
-def _read_lines(path: str, sample: bytes) -> Iterator[str]:
-    """The encoding is that of `sample` or, if that is ASCII, of the first line that is not."""
-    if len(sample) == _ENCODING_SAMPLE_BYTES:  # End at a line break, which has two bytes in UTF-16.
-        sample = sample[: sample.rfind(b"\n") + 1 + sample.startswith(b"\xff\xfe")]
-    encoding, late_encoding = _detect_encoding(path, sample), None
-    is_undecided = sample.isascii() and "16" not in encoding
-    with io.TextIOWrapper(filesystem.open_file(path), "latin-1" if is_undecided else encoding, newline="") as lines:
-        try:
-            for line in lines:
-                if is_undecided and not line.isascii():
-                    late_encoding = late_encoding or _detect_encoding(path, line.encode("latin-1"))
-                    line = line.encode("latin-1").decode(late_encoding)
-                yield line
-        except UnicodeError:
-            raise FaceworthError(f"{path} mixes text encodings; save it as UTF-8") from None
-
-
-def _detect_encoding(path: str, sample: bytes) -> str:
-    match = charset_normalizer.from_bytes(sample, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    if match is None or "\0" in str(match):
+def _read_lines(path: str) -> Iterator[str]:
+    """Yield the lines of a text file, without a byte order mark."""
+    sample = filesystem.read_bytes(path, 0, _ENCODING_SAMPLE_BYTES)
+    if len(sample) == _ENCODING_SAMPLE_BYTES:  # End between two characters, also in UTF-16.
+        sample = sample[: (sample.rfind(b"\n") + 1) // 2 * 2]
+    match = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1).best()
+    if match is None:
         raise FaceworthError(f"{path} is neither Parquet nor text; save it as CSV in UTF-8")
-    return "utf_8_sig" if match.encoding == "utf_8" else match.encoding
+    with io.TextIOWrapper(filesystem.open_file(path), match.encoding, newline="") as lines:
+        try:
+            yield from (line.removeprefix("\ufeff") for line in lines)
+        except UnicodeError:
+            raise FaceworthError(f"{path} is not in one text encoding; save it as UTF-8") from None
 
 
 def _find_header(lines: list[str], is_header: HeaderPredicate) -> tuple[int, str, list[str]] | None:
@@ -166,7 +169,7 @@ def _read_body(
     def read_rows() -> Iterator[tuple[int, list[str]]]:
         line_number = header_line + 1
         for cells in reader:
-            if header_line + reader.line_num > line_number and _has_swallowed_rows(cells, delimiter, len(header)):
+            if header_line + reader.line_num > line_number and _has_unclosed_quote(cells, delimiter, len(header)):
                 raise FaceworthError(f"{path}, row {line_number}: a stray quotation mark joins it with the next rows")
             if any(map(str.strip, cells)):
                 yield line_number, cells
@@ -189,7 +192,7 @@ def _read_body(
         raise FaceworthError(f"{path}, row {header_line + reader.line_num}: {cause}") from None
 
 
-def _has_swallowed_rows(cells: list[str], delimiter: str, column_count: int) -> bool:
+def _has_unclosed_quote(cells: list[str], delimiter: str, column_count: int) -> bool:
     """Return whether most lines of a record with line breaks would be complete rows without its quotation marks."""
     lines = list(filter(str.strip, delimiter.join(cells).splitlines()))
     row_count = sum(line.count(delimiter) >= column_count - 1 for line in lines)

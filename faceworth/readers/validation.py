@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from faceworth.readers.directory_checks import suggest_tables, validate_directory_names
 from faceworth.readers.inputs import count_unread_files, list_shards
 from faceworth.readers.manifest import describe_columns
 from faceworth.readers.reference_list import ReferenceList
 from faceworth.readers.sample_summaries import ListedSamples
 from faceworth.readers.subject_checks import validate_directory_subjects, validate_spellings
+from faceworth.readers.subject_sources import suggest_tables, validate_directory_names, validate_subject_columns
 from faceworth.schemas.columns import (
     append_extra_fields,
     create_labels_schema,
@@ -111,6 +111,7 @@ def _validate_slices(job: Job, extra_schema: pa.Schema) -> None:
 
 def _validate_subjects(job: Job, listed: ListedSamples) -> None:
     validate_directory_names(job, listed)
+    validate_subject_columns(job, listed)
     validate_directory_subjects(job, listed.subjects)
     if job.options.calibration:
         CalibrationRun(job.options.calibration).validate_subjects(job, listed.subjects)

@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from faceworth.storage import filesystem
 
+ESCAPED_FORMULA_PATTERN = r"^'([=+\-@'])"  # Replacing it with its group undoes the escaping of `write_csv`.
+
 
 def write_csv(tables: Iterable[pa.Table], path: str) -> int:
     """Write UTF-8 with a BOM, escaping cells that would be evaluated as formulas. Return the row count."""
