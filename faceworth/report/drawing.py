@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import matplotlib
@@ -20,7 +21,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FixedLocator, MaxNLocator, ScalarFormatter
 from matplotlib.transforms import offset_copy
 
 from faceworth.report.panels import Axis, Panel, Plot, Series
@@ -89,19 +90,6 @@ def encode_figure(figure: Figure, image_format: str) -> bytes:
     return file.getvalue()
 
 
-def render_grid(plot: Plot, image_format: str) -> bytes:
-    """Return a file with all panels of `plot`."""
-    column_count = min(len(plot.panels), plot.max_column_count)
-    with use_style(image_format):
-        return encode_figure(_create_figure(plot.panels, column_count, _GRID_CELL_SIZE), image_format)
-
-
-def render_panel(panel: Panel, image_format: str) -> bytes:
-    """Return a file with `panel` and its legend, at the width of a paper's column."""
-    with use_style(image_format):
-        return encode_figure(_create_figure([panel], 1, _COLUMN_CELL_SIZE), image_format)
-
-
 def wrap_text(text: str, max_width: float) -> str:
     """Return a user's `text` in lines of at most `max_width`, and without the characters that XML forbids."""
     text = "".join(" " if unicodedata.category(character) in ("Cc", "Cs", "Cn") else character for character in text)
@@ -111,8 +99,9 @@ def wrap_text(text: str, max_width: float) -> str:
     return textwrap.fill(text, max(int(len(text) * _WRAP_RESERVE * max_width / width), 1))
 
 
+@lru_cache(1024)
 def measure_width(text: str) -> float:
-    """Return the width of the longest line of `text`."""
+    """Return the width of the longest line of `text`, under `use_style`."""
     font = FontProperties()
     widths = [text_to_path.get_text_width_height_descent(line, font, ismath=False)[0] for line in text.split("\n")]
     return max(widths) / _POINTS_PER_INCH
@@ -150,7 +139,55 @@ class _Legend:
             figure.legend(handles, self.titles, loc="upper center", ncols=self.column_count)
 
 
-def _create_figure(panels: Sequence[Panel], column_count: int, cell_size: tuple[float, float]) -> Figure:
+class PlotRenderer:
+    """Renders plots as files in one of IMAGE_FORMATS. It is not thread-safe.
+
+    It reuses one figure and its axes, because creating axes and their ticks takes half as long as drawing them.
+    """
+
+    def __init__(self, image_format: str) -> None:
+        self._image_format = image_format
+        with use_style(image_format):
+            self._figure = Figure()
+
+    def render_grid(self, plot: Plot) -> bytes:
+        """Return a file with all panels of `plot`."""
+        return self._render(plot.panels, min(len(plot.panels), plot.max_column_count), _GRID_CELL_SIZE)
+
+    def render_panel(self, panel: Panel) -> bytes:
+        """Return a file with `panel` and its legend, at the width of a paper's column."""
+        return self._render([panel], 1, _COLUMN_CELL_SIZE)
+
+    def _render(self, panels: Sequence[Panel], column_count: int, cell_size: tuple[float, float]) -> bytes:
+        with use_style(self._image_format):
+            self._reset_figure(len(panels))
+            _lay_out_figure(self._figure, panels, column_count, cell_size)
+            for panel, axes in zip(panels, self._figure.axes, strict=False):
+                _draw_panel(panel, axes)
+            return encode_figure(self._figure, self._image_format)
+
+    def _reset_figure(self, panel_count: int) -> None:
+        """Leave `panel_count` empty axes visible."""
+        self._figure.legends.clear()
+        while len(self._figure.axes) < panel_count:
+            _add_axes(self._figure)
+        for index, axes in enumerate(self._figure.axes):
+            for artist in [*axes.lines, *axes.patches]:
+                artist.remove()
+            axes.relim()
+            axes.autoscale()
+            axes.set_visible(index < panel_count)
+
+
+def _add_axes(figure: Figure) -> None:
+    axes = figure.add_axes((0, 0, 1, 1))
+    # With fixed positions, matplotlib does not measure every tick label again.
+    axes.xaxis.set_label_coords(0.5, 0, offset_copy(axes.transAxes, figure, y=-_X_LABEL_OFFSET))
+    axes.yaxis.set_label_coords(0, 0.5, offset_copy(axes.transAxes, figure, x=-_Y_LABEL_OFFSET))
+
+
+def _lay_out_figure(figure: Figure, panels: Sequence[Panel], column_count: int, cell_size: tuple[float, float]) -> None:
+    """Set the figure's size and its legend, and the position and the texts of each panel's axes."""
     cell_width, cell_height = cell_size
     axes_width = cell_width - _LEFT_MARGIN - _RIGHT_MARGIN
     axes_height = cell_height - _TOP_MARGIN - _BOTTOM_MARGIN - 2 * LINE_HEIGHT
@@ -164,16 +201,15 @@ def _create_figure(panels: Sequence[Panel], column_count: int, cell_size: tuple[
     width = column_count * cell_width
     legend = _Legend.fit(panels, width)
     height = row_count * row_height + legend.compute_height()
-    figure = Figure((width, height))
+    figure.set_size_inches(width, height)
     legend.draw(figure)
     for index, panel in enumerate(panels):
         row, column = divmod(index, column_count)
         left = column * cell_width + _LEFT_MARGIN
         bottom = (row_count - row) * row_height - top_margin - axes_height
-        axes = figure.add_axes((left / width, bottom / height, axes_width / width, axes_height / height))
+        axes = figure.axes[index]
+        axes.set_position((left / width, bottom / height, axes_width / width, axes_height / height))
         axes.set(title=titles[index], xlabel=x_labels[index], ylabel=wrap_text(panel.y_axis.label, cell_height))
-        _draw_panel(panel, axes)
-    return figure
 
 
 def _draw_panel(panel: Panel, axes: Axes) -> None:
@@ -183,17 +219,13 @@ def _draw_panel(panel: Panel, axes: Axes) -> None:
     axes.set_ylim(panel.y_axis.low, panel.y_axis.high)
     _set_ticks(panel.x_axis, axes.xaxis)
     _set_ticks(panel.y_axis, axes.yaxis)
-    # With fixed positions, matplotlib does not measure every tick label again.
-    below = offset_copy(axes.transAxes, axes.get_figure(root=True), y=-_X_LABEL_OFFSET)
-    beside = offset_copy(axes.transAxes, axes.get_figure(root=True), x=-_Y_LABEL_OFFSET)
-    axes.xaxis.set_label_coords(0.5, 0, below)
-    axes.yaxis.set_label_coords(0, 0.5, beside)
 
 
 def _set_ticks(axis: Axis, target: MatplotlibAxis) -> None:
-    if axis.ticks is None:
-        target.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    else:
-        target.set_ticks(axis.ticks)
-    if axis.unit == "percent":
-        target.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+    locator = MaxNLocator(5, steps=[1, 2, 5, 10]) if axis.ticks is None else FixedLocator(axis.ticks)
+    target.set_major_locator(locator)
+    target.set_major_formatter(_format_percent if axis.unit == "percent" else ScalarFormatter())
+
+
+def _format_percent(value: float, _tick_index: int) -> str:
+    return f"{100 * value:g}%"

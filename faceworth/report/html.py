@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from faceworth.evaluation.edc import OPERATING_POINTS
 from faceworth.evaluation.results import Evaluation
-from faceworth.report import drawing, plots
+from faceworth.report import plots
+from faceworth.report.drawing import PlotRenderer
 from faceworth.report.face_figures import render_face_figures
 from faceworth.report.faces import ScoredFace, read_band_examples, read_scored_examples
 from faceworth.report.label_scan import MAX_LISTED_ROWS, LabelScan
@@ -59,6 +60,7 @@ class Report:
         """Return report.html. Raises FaceworthError for an unknown curve or slice, or a changed image."""
         run = self.reader.run
         probes = self._probes
+        renderer = PlotRenderer("svg")
         return render_template(
             "report.html",
             run=run,
@@ -74,17 +76,18 @@ class Report:
             evaluation=self.evaluation,
             operating_points={point: plots.describe_operating_point(point) for point in OPERATING_POINTS},
             max_dataset_count=plots.MAX_DATASETS,
-            figures={plot.name: drawing.render_grid(plot, "svg") for plot in self._plots},
+            figures={plot.name: renderer.render_grid(plot) for plot in self._plots},
         )
 
     def render_figures(self, image_format: str) -> Iterator[FigureFile]:
         """Yield each plot as a grid, each of its panels alone, and with `thumbnails` the scored faces."""
+        renderer = PlotRenderer(image_format)
         used_names: set[str] = set()
         for plot in self._plots:
-            yield FigureFile(plot.name, drawing.render_grid(plot, image_format))
+            yield FigureFile(plot.name, renderer.render_grid(plot))
             for panel in plot.panels:
                 name = _reserve_file_name(f"{plot.name}-{panel.name}", used_names)
-                yield FigureFile(name, drawing.render_panel(panel, image_format))
+                yield FigureFile(name, renderer.render_panel(panel))
         if self._scored_examples:
             for name, data in render_face_figures(self._scored_examples, image_format).items():
                 yield FigureFile(name, data, shows_faces=True)

@@ -21,6 +21,7 @@ _MAX_SCATTER_POINTS = 1500  # Each is an element of the SVG.
 _SCORE_EDGES = np.linspace(-0.6, 1.001, 81)
 _QUALITY_BIN_COUNT = 24
 _QUALITY_RANGE = (0.002, 0.998)  # Quantiles, so that a few outliers do not push all other scores into one bin
+_DISCARD_TICKS = (0, DISCARD_LIMIT, 2 * DISCARD_LIMIT)
 _BASELINES = {
     "_random": Series("random", "#8c8c8c", dashes=(1, 1.5)),
     "_best": Series("best possible", "#b3b3b3"),
@@ -110,7 +111,8 @@ def _plot_scores(evaluation: Evaluation) -> Plot:
     for name in evaluation.comparators:
         distributions = zip(series, evaluation.scores[pair_kind, name], strict=True)
         lines = [_create_histogram_line(entry, scores, _SCORE_EDGES) for entry, scores in distributions if len(scores)]
-        panels.append(Panel(name, name, Axis("Cosine similarity"), _create_percent_axis("Pairs"), lines))
+        if lines:
+            panels.append(Panel(name, name, Axis("Cosine similarity"), _create_percent_axis("Pairs"), lines))
     return Plot("scores", panels)
 
 
@@ -149,7 +151,7 @@ def _create_histogram_line(series: Series, values: np.ndarray, edges: np.ndarray
 
 
 def _plot_edc(evaluation: Evaluation, pair_kind: str, name: str, series: Mapping[str, Series]) -> Plot:
-    x_axis = Axis("Comparisons discarded", 0, MAX_PLOTTED_DISCARD, "percent")
+    x_axis = Axis("Comparisons discarded", 0, MAX_PLOTTED_DISCARD, "percent", _DISCARD_TICKS)
     panels = []
     for comparator in evaluation.comparators:
         for metric in _METRICS_BY_PLOT[name]:
