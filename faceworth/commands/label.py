@@ -2,10 +2,12 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
+
+import pyarrow as pa
 
 from faceworth.commands.job import create_job, lock_and_stage_job, parse_options
 from faceworth.pipelines.label import LabelFaces
@@ -16,14 +18,15 @@ from faceworth.readers.sample_summaries import ListedSamples, collect_summaries,
 from faceworth.runners import create_runner
 from faceworth.runners.errors import unwrap_worker_errors
 from faceworth.runners.progress_bar import show_progress_bar
-from faceworth.schemas.job import Job, PathRange
+from faceworth.schemas.job import Job, Partition, PathRange
 from faceworth.schemas.options import Options, PathLike
 from faceworth.schemas.run import Run
 from faceworth.schemas.skipped_files import SkippedFiles
 from faceworth.schemas.stages import Plan
 from faceworth.storage.labels import read_run
+from faceworth.storage.listing_files import plan_partitions, write_listing_files
 from faceworth.storage.partitions import split_into_partitions, write_samples
-from faceworth.transforms.list_images import write_image_partition
+from faceworth.transforms.list_images import run_partition_task
 from faceworth.transforms.plan import validate_and_plan
 
 
@@ -75,17 +78,23 @@ def plan_job(options: Options, beam_options: Sequence[str]) -> Plan:
 def _list_samples_serially(job: Job) -> ListedSamples:
     """Do the work of the listing's tasks in one thread, without storing given embeddings."""
     lister = SampleLister(job)
-    write_partition = write_image_partition if job.has_images else write_samples
     summaries = []
     shards_by_range = defaultdict(list)
     skipped_files = []
     for split in split_inputs(job):
         skipped = SkippedFiles()
-        for name, samples in split_into_partitions(split.index, lister.list_samples(split, PathRange(), skipped)):
-            summary, shards = summarize_partition(job, write_partition(job, name, samples))
+        for partition in _write_partitions(job, split.index, lister.list_samples(split, PathRange(), skipped)):
+            summary, shards = summarize_partition(job, partition)
             summaries.append(summary)
             for range_index, shard in shards.items():
                 shards_by_range[range_index].append(shard)
         skipped_files.append((split.source.dataset, skipped))
     key_ranges = [merge_key_range(job, range_index, shards) for range_index, shards in shards_by_range.items()]
     return collect_summaries(summaries, key_ranges, skipped_files)
+
+
+def _write_partitions(job: Job, split_index: int, tables: Iterable[pa.Table]) -> list[Partition]:
+    if not job.has_images:
+        return [write_samples(job, name, samples) for name, samples in split_into_partitions(split_index, tables)]
+    files = list(write_listing_files(job, str(split_index), tables))
+    return [run_partition_task(task, job) for task in plan_partitions(split_index, files)]
