@@ -2,6 +2,8 @@ PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python
 FLINK := 2.0.2
+# Or each process that a test or a benchmark starts would compile torch and Beam again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test flink test-flink lint bench bench-commands bench-host bench-ablations bench-scale bench-object-store check-gpu pins
 
