@@ -16,7 +16,7 @@ from faceworth.schemas.fingerprints import compute_fingerprint
 
 type Arrays = dict[str, np.ndarray]
 
-_CACHE_VERSION = 3  # Increment with any change to how a cached entry is computed.
+_CACHE_VERSION = 4  # Increment with any change to how a cached entry is computed.
 _MAX_UNUSED_SECONDS = 30 * 24 * 3600
 
 

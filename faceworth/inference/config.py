@@ -11,7 +11,8 @@ from faceworth.schemas.options import Options
 from faceworth.schemas.run import Run
 
 _REDUCED_FLOAT_FORMATS: tuple[NumberFormat, ...] = ("float16", "bfloat16")
-MIN_IMAGES_FOR_INT8 = 1000  # For fewer, checking a model takes longer than int8 saves.
+# For fewer, the first check of a model takes far longer than int8 saves. Whether it is cached must not decide a label.
+MIN_IMAGES_FOR_INT8 = 500
 
 
 def select_inference_config(options: Options, comparators: Sequence[ModelSpec], image_count: int) -> InferenceConfig:

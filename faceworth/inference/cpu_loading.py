@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from faceworth.inference.backends.network import Network
+from faceworth.inference.backends.ncnn_network import load_ncnn_network
+from faceworth.inference.backends.network import Network, summarize_error
 from faceworth.inference.backends.openvino_network import load_openvino_network
 from faceworth.inference.embedder import FaceEmbedder, load_embedder
 from faceworth.inference.hardware import get_cpu_count
@@ -24,10 +25,18 @@ def load_cpu_embedder(config: InferenceConfig, detector: ModelSpec, comparators:
         }
 
         def load_network(spec: ModelSpec, side: int) -> Network:
-            # In bfloat16 or int8, a detector's landmarks would move labels by several points.
-            return load_cpu_network(spec, "float32", side) if spec is detector else networks[spec].result()
+            return load_cpu_detector(spec, side) if spec is detector else networks[spec].result()
 
         return load_embedder(config, detector, comparators, load_network)
+
+
+def load_cpu_detector(spec: ModelSpec, side: int) -> Network:
+    """Return `spec` in float32, because landmarks from bfloat16 or int8 would move labels by several points."""
+    try:
+        return load_ncnn_network(spec, side)
+    except RuntimeError as error:
+        _logger.warning("%s does not run on ncnn, which is fastest: %s", spec.file_name, summarize_error(error))
+        return load_cpu_network(spec, "float32", side)
 
 
 def load_cpu_network(spec: ModelSpec, precision: NumberFormat, side: int = 0) -> Network:

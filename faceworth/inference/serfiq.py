@@ -1,6 +1,7 @@
 """SER-FIQ (Terhörst et al., CVPR 2020): how little an embedding moves under dropout."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from array_api_compat import array_namespace
@@ -10,7 +11,7 @@ from faceworth.inference.backends.network import LinearLayer
 from faceworth.schemas.options import SerFiq
 
 PASS_COUNT = 100
-_MASKS_PER_GROUP = 5
+_GROUP_COUNT = 15  # Of six or seven masks. The partial products of larger groups overflow the CPU cache.
 _MIN_GROUPED_FEATURES = 1024  # For narrower layers, and on a GPU, one large product is faster.
 _CPU_SLICE_ROWS, _GPU_SLICE_ROWS = 8, 64  # Images whose passes are in memory at once
 
@@ -35,6 +36,32 @@ def compute_serfiq(passes: Array) -> Array:
     return 2 / (1 + xp.exp(xp.sum(distances, axis=(1, 2)) / PASS_COUNT**2))
 
 
+@dataclass(frozen=True)
+class _MaskGroup:
+    """A few masks, which partition the features into patterns of kept and dropped: seven masks into 128.
+
+    Each pattern's partial product is computed once, and each mask's product is the sum of those that it keeps.
+    """
+
+    feature_indices: list[np.ndarray]  # Of each pattern that some mask keeps
+    is_kept: np.ndarray  # (masks, patterns), as float32
+
+    @classmethod
+    def from_masks(cls, masks: np.ndarray) -> "_MaskGroup":
+        bits = 2 ** np.arange(len(masks))
+        patterns = np.arange(1, 2 ** len(masks))
+        feature_patterns = bits @ masks
+        is_kept = (patterns & bits[:, None]) > 0
+        return cls([np.flatnonzero(feature_patterns == pattern) for pattern in patterns], is_kept.astype(np.float32))
+
+    def multiply(self, features: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """Return (masks, images, dimension) for `features` (features, images)."""
+        partial_products = np.empty((len(self.feature_indices), features.shape[1], weight.shape[1]), np.float32)
+        for indices, partial_product in zip(self.feature_indices, partial_products, strict=True):
+            np.matmul(features.take(indices, axis=0).T, weight.take(indices, axis=0), out=partial_product)
+        return np.tensordot(self.is_kept, partial_products, axes=1)
+
+
 class SerFiqHead:
     """A comparator's last linear layer, with dropout at `rate` before it.
 
@@ -55,9 +82,10 @@ class SerFiqHead:
         self._is_on_host = isinstance(self._weight, np.ndarray)
         self._pass_weight = xp.astype(self._weight, getattr(xp, pass_precision), copy=False)
         self._masks = xp.astype(upload(masks), self._pass_weight.dtype)
-        is_grouped = self._is_on_host and len(layer.weight) >= _MIN_GROUPED_FEATURES
-        self._groups = [_partition_features(group) for group in np.split(masks, PASS_COUNT // _MASKS_PER_GROUP)]
-        self._multiply = self._multiply_by_groups if is_grouped else self._multiply_by_masks
+        self._multiply = self._multiply_by_masks
+        if self._is_on_host and len(layer.weight) >= _MIN_GROUPED_FEATURES:
+            self._groups = [_MaskGroup.from_masks(group) for group in np.array_split(masks, _GROUP_COUNT)]
+            self._multiply = self._multiply_by_groups
 
     def __call__(self, hidden: Array) -> tuple[Array, Array]:
         """Return the embeddings and the SER-FIQ of float32 `hidden` (images, features)."""
@@ -80,21 +108,11 @@ class SerFiqHead:
             yield (hidden[rows, None] * self._masks) @ self._pass_weight
 
     def _multiply_by_groups(self, hidden: np.ndarray, slices: list[slice]) -> Iterator[np.ndarray]:
-        """Yield the same products with a fifth of the arithmetic.
-
-        Five masks partition the features into 32 patterns of kept and dropped. Each pattern's partial product is
-        computed once, and each mask's product is the sum of the 16 partial products that it keeps.
-        """
-        features, shape = np.ascontiguousarray(hidden.T), (len(hidden), self._weight.shape[1])
-        is_kept = np.arange(1, 2**_MASKS_PER_GROUP) >> np.arange(_MASKS_PER_GROUP)[:, None] & 1
-        partial_products = np.empty((is_kept.shape[1], *shape), np.float32)
-        products = np.empty((len(self._groups), _MASKS_PER_GROUP, np.prod(shape)), np.float32)
-        for patterns, group_products in zip(self._groups, products, strict=True):
-            for indices, partial_product in zip(patterns, partial_products, strict=True):
-                np.matmul(features.take(indices, axis=0).T, self._weight.take(indices, axis=0), out=partial_product)
-            np.matmul(is_kept.astype(np.float32), partial_products.reshape(len(patterns), -1), out=group_products)
+        """Yield the same products with a seventh of the arithmetic."""
+        features = np.ascontiguousarray(hidden.T)
+        products = np.concatenate([group.multiply(features, self._weight) for group in self._groups])
         for rows in slices:
-            yield np.ascontiguousarray(products.reshape(PASS_COUNT, *shape)[:, rows].swapaxes(0, 1))
+            yield np.ascontiguousarray(products[:, rows].swapaxes(0, 1))
 
     def _compute_expected_serfiq(self, hidden: Array, embeddings: Array) -> Array:
         """Return the mean over all possible masks, to first order. Only noise orthogonal to an embedding rotates it."""
@@ -104,9 +122,3 @@ class SerFiqHead:
         orthogonal_variance = xp.clip(total_variance - parallel_variance, min=0)
         distance = xp.sqrt(2 * orthogonal_variance / (xp.sum(embeddings**2, axis=1) + orthogonal_variance))
         return 2 / (1 + xp.exp(distance * (PASS_COUNT - 1) / PASS_COUNT))
-
-
-def _partition_features(masks: np.ndarray) -> list[np.ndarray]:
-    """Return, for each non-empty subset of `masks`, the indices of the features that exactly those masks keep."""
-    codes = 2 ** np.arange(len(masks)) @ masks
-    return [np.flatnonzero(codes == code) for code in range(1, 2 ** len(masks))]

@@ -3,13 +3,16 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
 import faceworth
 from faceworth.inference import cpu_loading
 from faceworth.inference.backends import openvino_network
+from faceworth.inference.backends.onnx_graph import load_graph
+from faceworth.inference.backends.onnxruntime_network import load_onnxruntime_network
 from faceworth.inference.cache import load_cached_arrays
-from faceworth.inference.cpu_loading import load_cpu_network
+from faceworth.inference.cpu_loading import load_cpu_detector, load_cpu_network
 from faceworth.schemas.job import Runtime
 from tests.helpers import get_column
 from tests.inference.helpers import create_spec, load_known_crops
@@ -30,6 +33,35 @@ def test_fallback_runs_a_detector_that_declares_one_size(data_directory, monkeyp
         load_cpu_network(spec, "float32", 256).run(canvases), expected, strict=True
     ):
         np.testing.assert_allclose(actual_output, expected_output, atol=1e-3)
+
+
+@pytest.mark.parametrize("side", [256, 640])
+@pytest.mark.parametrize("file", ["det_500m.onnx", "scrfd_2.5g_kps.onnx"])
+def test_detector_on_ncnn_equals_onnxruntime(data_directory, file, side):
+    spec = create_spec(data_directory / "models" / file, "scrfd")
+    canvases = load_known_crops(data_directory, side)[:2]
+    network = load_cpu_detector(spec, side)
+    assert network.runtime == Runtime("ncnn", "float32")
+    expected_outputs = load_onnxruntime_network(load_graph(spec), side).run(canvases)
+    for actual, expected in zip(network.run(canvases), expected_outputs, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("operator", "changes", "cause"),
+    [("Relu", {"op_type": "Tanh"}, "the operator Tanh"), ("Resize", {"mode": b"linear"}, "differ from onnxruntime")],
+)
+def test_detector_that_ncnn_cannot_run_uses_openvino(real_models, tmp_path, caplog, operator, changes, cause):
+    model = onnx.load(real_models["detector"])
+    node = next(node for node in model.graph.node if node.op_type == operator)
+    node.op_type = changes.get("op_type", operator)
+    for attribute in node.attribute:
+        if attribute.name in changes:
+            attribute.s = changes[attribute.name]
+    onnx.save(model, tmp_path / "detector.onnx")
+    network = load_cpu_detector(create_spec(tmp_path / "detector.onnx", "scrfd"), 256)
+    assert network.runtime == Runtime("openvino", "float32")
+    assert cause in caplog.text
 
 
 def test_run_json_records_every_runtime_that_computed_rows(dataset, monkeypatch, caplog):
@@ -94,7 +126,9 @@ def test_unwritable_cache_is_skipped(tmp_path, monkeypatch):
 def test_signal_is_handled_after_another_thread_frees_a_network(dataset):
     script = """
 import gc, signal, sys, threading
-from faceworth.inference.cpu_loading import load_cpu_network
+from faceworth.inference.cpu_loading import load_cpu_detector, load_cpu_network
+from faceworth.inference.backends.onnx_graph import load_graph
+from faceworth.inference.backends.onnxruntime_network import load_onnxruntime_network
 from faceworth.schemas.job import ModelSpec
 networks = [load_cpu_network(ModelSpec("x", "onnx", *sys.argv[1:]), "float32")]
 thread = threading.Thread(target=lambda: (networks.clear(), gc.collect()))

@@ -30,7 +30,7 @@ def test_selection_applies_the_drift_and_bias_limits(monkeypatch, drifts, expect
 
 @pytest.mark.parametrize(
     ("precision", "image_count", "expected"),
-    [("auto", 999, set()), ("auto", 1000, {"a"}), ("float32", 10**6, set()), ("int8", 1, {"a", "b"})],
+    [("auto", 499, set()), ("auto", 500, {"a"}), ("float32", 10**6, set()), ("int8", 1, {"a", "b"})],
 )
 def test_auto_uses_the_check_only_for_a_large_input(monkeypatch, precision, image_count, expected):
     monkeypatch.setattr(int8_check, "select_int8_comparators", lambda _: frozenset("a"))

@@ -1,6 +1,7 @@
 """Running a graph on OpenVINO, with one single-threaded stream for each core."""
 
 import io
+import math
 import queue
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from faceworth.inference.backends.network import LinearLayer, Network
-from faceworth.inference.backends.openvino_runtime import core, has_bfloat16, openvino
+from faceworth.inference.backends.openvino_runtime import core, has_bfloat16, openvino, read_static_model
 from faceworth.inference.backends.quantization import quantize_model
 from faceworth.inference.backends.winograd import apply_winograd
 from faceworth.inference.cache import Arrays, load_cached_arrays
@@ -61,19 +62,16 @@ def _build_model(
 
     graph = load_graph(spec)
     batch_size, side = (graph.fixed_batch_size or COMPARATOR_BATCH_SIZE, graph.side) if graph.side else (1, side)
-    model = core.read_model(graph.model.SerializeToString())
-    model.reshape([batch_size, 3, side, side])
-    openvino.passes.ConstantFolding().run_on_model(model)
-    if precision == "int8":
+    model = read_static_model(graph, batch_size, side)
+    # Intel's matrix units multiply too cheaply to trade products for sums.
+    if precision == "float32" or not _has_amx():
+        apply_winograd(model)
+    if precision == "int8":  # After Winograd's transform, so that its terms are rounded only once
         assert get_calibration_crops
         inputs = (get_calibration_crops(side).transpose(0, 3, 1, 2).astype(np.float32) - graph.mean) / graph.std
-        if not quantize_model(
-            model, list(np.resize(inputs, (-(-len(inputs) // batch_size), batch_size, 3, side, side)))
-        ):
+        batches = np.resize(inputs, (math.ceil(len(inputs) / batch_size), batch_size, 3, side, side))
+        if not quantize_model(model, list(batches)):
             precision = "float32"
-    # Intel's matrix units multiply too cheaply to trade products for sums.
-    if precision == "float32" or (precision == "bfloat16" and not _has_amx()):
-        apply_winograd(model)
 
     processor = openvino.preprocess.PrePostProcessor(model)
     processor.input().tensor().set_element_type(openvino.Type.u8).set_layout(openvino.Layout("NHWC"))

@@ -1,8 +1,11 @@
 """OpenVINO, imported without its telemetry."""
 
 import sys
+from typing import Any
 
 import numpy as np
+
+from faceworth.inference.backends.network import OnnxGraph
 
 # Its model converter, which is not used, reports every import to its vendor.
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
@@ -11,7 +14,7 @@ import openvino  # noqa: E402
 import openvino.opset13 as ops  # noqa: E402
 import openvino.passes  # noqa: E402
 
-__all__ = ["core", "has_bfloat16", "openvino", "ops"]
+__all__ = ["core", "has_bfloat16", "openvino", "ops", "read_static_model"]
 
 # The binding can deadlock when two threads pass it their first array at the same time.
 _ = openvino.Tensor(np.zeros(1)).data
@@ -24,3 +27,11 @@ core = openvino.Core()
 def has_bfloat16() -> bool:
     """Return whether the processor has bfloat16 instructions."""
     return core.get_property("CPU", "INFERENCE_PRECISION_HINT") == openvino.Type.bf16
+
+
+def read_static_model(graph: OnnxGraph, batch_size: int, side: int) -> Any:
+    """Return `graph` as an OpenVINO model for one input shape, with its constants folded."""
+    model = core.read_model(graph.model.SerializeToString())
+    model.reshape([batch_size, 3, side, side])
+    openvino.passes.ConstantFolding().run_on_model(model)
+    return model

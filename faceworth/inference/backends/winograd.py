@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from faceworth.inference.backends.openvino_runtime import ops
+from faceworth.inference.backends.openvino_runtime import openvino, ops
 
 _MIN_CHANNELS = 128  # Narrower layers lose as much on the sums as they gain on the products.
 _GEOMETRY = {"strides": [1, 1], "dilations": [1, 1], "pads_begin": [1, 1], "pads_end": [1, 1], "auto_pad": "explicit"}
@@ -43,6 +43,7 @@ def apply_winograd(model: Any) -> None:
             for port, tensor in zip(node.inputs(), inputs, strict=True):
                 if tensor in split_tensors:
                     port.replace_source_output(get_interleaved(tensor))
+    openvino.passes.ConstantFolding().run_on_model(model)
 
 
 def _is_eligible(node: Any) -> bool:
