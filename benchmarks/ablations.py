@@ -43,21 +43,24 @@ def measure_cpu(specs: list[ModelSpec], directory: Path) -> None:
     from threadpoolctl import threadpool_limits
 
     from faceworth.inference.backends.openvino_runtime import has_bfloat16
-    from faceworth.inference.cpu_loading import load_cpu_network
+    from faceworth.inference.cpu_loading import load_cpu_detector, load_cpu_network
 
-    image_count, unit = 16 * get_cpu_count(), "milliseconds of one core for an image"
+    image_count = 16 * get_cpu_count()
+    unit = "milliseconds of one core for an image"
+    precisions = ["float32", "int8", "bfloat16"] if has_bfloat16() else ["float32", "int8"]
     for spec in specs:
         networks = {}
-        for precision in ["float32", *["bfloat16"] * (has_bfloat16() and spec.kind != "scrfd")]:
+        if spec.kind == "scrfd":
+            networks["OpenVINO"] = load_cpu_network(spec, "float32", CANVAS_SIDE)
+            networks["ncnn"] = load_cpu_detector(spec, CANVAS_SIDE)
+        for precision in precisions if spec.kind != "scrfd" else ():
             with (
                 mock.patch.dict(os.environ, FACEWORTH_CACHE=str(directory / "plain")),
                 mock.patch("faceworth.inference.backends.openvino_network.apply_winograd"),
             ):
-                networks[f"plain {precision}"] = load_cpu_network(spec, precision, CANVAS_SIDE * (spec.kind == "scrfd"))
-            if spec.kind != "scrfd":
-                networks[f"Winograd {precision}"] = load_cpu_network(spec, precision)
-                networks["int8"] = load_cpu_network(spec, "int8")
-        network = networks["plain float32"]
+                networks[f"plain {precision}"] = load_cpu_network(spec, precision)
+            networks[f"Winograd {precision}"] = load_cpu_network(spec, precision)
+        network = next(iter(networks.values()))
         images = np.random.default_rng(0).integers(0, 256, (image_count, network.side, network.side, 3), np.uint8)
         variants = {name: partial(variant.run, images) for name, variant in networks.items()}
         compare_variants(spec.name, variants, 1000 * get_cpu_count() / image_count, unit)

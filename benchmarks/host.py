@@ -1,11 +1,12 @@
 """The costs that need no GPU to measure: the host's share of a GPU run, a small job, and the memory of huge images."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 from benchmarks.images import measure_faceworth
 from benchmarks.measure import FACEWORTH, run_cases, run_process
-from benchmarks.workload import SMALL_MODELS, write_images
+from benchmarks.workload import SMALL_MODELS, write_images, write_resized_image
 
 
 def measure_host_share(directory: Path, interfaces: tuple[str, ...]) -> None:
@@ -25,7 +26,7 @@ def measure_small_job(directory: Path) -> None:
 
 
 def measure_huge_images(directory: Path) -> None:
-    images = write_images(directory / "images", 24, (12_000, 9_000), ".tif")
+    images = write_images(directory / "images", 24, partial(write_resized_image, (12_000, 9_000)), ".tif")
     command = *FACEWORTH, "label", images, "--out", directory / "out", *SMALL_MODELS.format_options()
     print(f"24 uncompressed TIFFs of 108 megapixels: {run_process(*command, '--references=*_0001.tif')}")
 

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from faceworth.inference.hardware import get_cpu_count
+
 FACEWORTH = [sys.executable, "-m", "faceworth"]
 
 
@@ -24,6 +26,15 @@ class ProcessResult:
 
     def __str__(self) -> str:
         return f"{self.seconds:.1f} s, {self.peak_gib:.2f} GiB"
+
+
+def describe_processor() -> str:
+    """Return the processor's name, its number of cores, and its instructions for reduced precision."""
+    import torch
+
+    capabilities = torch.cpu.get_capabilities()
+    extensions = [name for name, value in capabilities.items() if value and ("vnni" in name or "bf16" in name)]
+    return f"{capabilities['cpu_name']}, {get_cpu_count()} cores, {', '.join(extensions) or 'no VNNI or bfloat16'}"
 
 
 def run_process(*command: object) -> ProcessResult:
@@ -41,7 +52,9 @@ def run_process(*command: object) -> ProcessResult:
         errors.seek(0)
         if process.returncode:
             raise SystemExit(f"{command} failed:\n{errors.read()}")
-        sys.stderr.writelines(line for line in errors if "falls back" in line or "runs on onnxruntime" in line)
+        sys.stderr.writelines(
+            line for line in errors if "falls back" in line or "runs on onnxruntime" in line or "not run on" in line
+        )
         return ProcessResult(start_time, seconds, peak_bytes / 2**30, output.read())
 
 

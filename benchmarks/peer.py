@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -73,6 +74,15 @@ class CropDataset(CanvasDataset):
         return True, *(cv2.cvtColor(crop, cv2.COLOR_BGR2RGB).transpose(2, 0, 1) for crop in crops)
 
 
+class AlignedDataset(CanvasDataset):
+    """The same for images that are aligned crops, which need no detector."""
+
+    def __getitem__(self, index: int) -> tuple[bool, np.ndarray, np.ndarray]:
+        cv2.setNumThreads(1)
+        crop = cv2.imread(self.paths[index], cv2.IMREAD_COLOR_RGB)
+        return True, crop.transpose(2, 0, 1), cv2.resize(crop, (160, 160)).transpose(2, 0, 1)
+
+
 class GpuCropper:
     """Crops each canvas's most confident face, which needs no suppression."""
 
@@ -115,6 +125,7 @@ class Comparator:
         self.masks = (torch.rand(PASS_COUNT, feature_count, device=device) >= rate) / (1 - rate)
 
     def __call__(self, crops: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        crops = crops.to(self.device, non_blocking=True)
         hidden = self.backbone(((crops.float() - 127.5) / self.std).contiguous(memory_format=torch.channels_last))
         masks, qualities = self.masks.to(hidden.dtype), []
         for rows in hidden.split(2 if self.device == "cpu" else 256):
@@ -158,6 +169,18 @@ def compute_utility_scores(embeddings: np.ndarray, subjects: np.ndarray, is_refe
     return 100 * np.clip((mated_sums / mated_counts - non_mated_means) / (1 - non_mated_means.mean()), 0, 1)
 
 
+def iterate_crops(paths: list[Path], arguments: argparse.Namespace) -> Iterator:
+    """Start the loader workers, and return batches of whether each image has a face, and of its two crops."""
+    cpu_count = len(os.sched_getaffinity(0))
+    is_aligned = arguments.detector == "none"
+    if arguments.device == "cpu":
+        dataset = AlignedDataset(paths) if is_aligned else CropDataset(paths, arguments.detector)
+        return iter(torch.utils.data.DataLoader(dataset, 16, num_workers=cpu_count // 2 or 1))
+    dataset = AlignedDataset(paths) if is_aligned else CanvasDataset(paths)
+    batches = iter(torch.utils.data.DataLoader(dataset, 256, num_workers=cpu_count - 1, pin_memory=True))
+    return batches if is_aligned else map(GpuCropper(arguments.detector, arguments.device, arguments.autocast), batches)
+
+
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -166,17 +189,8 @@ def main() -> None:
     parser.add_argument("--autocast", action="store_true", help="run the GPU's networks in float16")
     arguments = parser.parse_args()
     device, torch.backends.cudnn.benchmark = arguments.device, True
-    paths, cpu_count = sorted(Path(arguments.images).rglob("*.jpg")), len(os.sched_getaffinity(0))
-    if device == "cpu":
-        loader = torch.utils.data.DataLoader(
-            CropDataset(paths, arguments.detector), 16, num_workers=cpu_count // 2 or 1
-        )
-        batches = iter(loader)
-    else:
-        canvases = iter(
-            torch.utils.data.DataLoader(CanvasDataset(paths), 256, num_workers=cpu_count - 1, pin_memory=True)
-        )
-        batches = map(GpuCropper(arguments.detector, device, arguments.autocast), canvases)
+    paths = sorted(Path(arguments.images).rglob("*.jpg"))
+    batches = iterate_crops(paths, arguments)
     comparators = load_arcface(arguments.arcface, device), load_facenet(arguments.facenet, device)
     results, completions = [], []
     for has_face, *crops in batches:

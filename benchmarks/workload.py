@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ DATA_DIRECTORY = Path(os.environ.get("FACEWORTH_TEST_DATA", "../shared")).absolu
 
 @dataclass(frozen=True)
 class Models:
-    detector: Path
+    detector: Path | str  # "none" for aligned crops
     arcface: Path
     facenet: Path
 
@@ -44,8 +45,24 @@ def write_default_size_models(directory: Path) -> Models:
     return Models(detector, write_iresnet50(directory / "iresnet50.onnx"), directory / "facenet.pt")
 
 
-def write_images(directory: Path, image_count: int, size: tuple[int, int] | None = None, suffix: str = ".jpg") -> Path:
-    """Write LFW's images, at `size` if given. If there are too few, hard links repeat them as further subjects."""
+def write_resized_image(size: tuple[int, int], source: Path, path: Path) -> None:
+    Image.open(source).resize(size, box=(0, 31, 250, 219)).save(
+        path, **{"quality": 90} if path.suffix == ".jpg" else {}
+    )
+
+
+def write_aligned_crop(source: Path, path: Path) -> None:
+    """Write the face as the large training sets hold it. LFW's faces are registered, so one box suits them all."""
+    Image.open(source).resize((112, 112), box=(62, 54, 190, 182)).save(path, quality=95)
+
+
+def write_images(
+    directory: Path,
+    image_count: int,
+    write_image: Callable[[Path, Path], object] = shutil.copyfile,
+    suffix: str = ".jpg",
+) -> Path:
+    """Pass LFW's images through `write_image`. If there are too few, hard links repeat them as further subjects."""
     sources = sorted((DATA_DIRECTORY / "data/lfw").rglob("*.jpg"))
     for index, source in zip(range(image_count), itertools.cycle(sources)):
         first, path = (
@@ -55,10 +72,6 @@ def write_images(directory: Path, image_count: int, size: tuple[int, int] | None
         path.parent.mkdir(parents=True, exist_ok=True)
         if path != first:
             path.hardlink_to(first)
-        elif size:
-            Image.open(source).resize(size, box=(0, 31, 250, 219)).save(
-                path, **{"quality": 90} if suffix == ".jpg" else {}
-            )
         else:
-            shutil.copyfile(source, path)
+            write_image(source, path)
     return directory
