@@ -12,16 +12,18 @@ _SECRET_OPTIONS = frozenset({"s3_secret_access_key", "s3_session_token", "azure_
 
 
 def parse_beam_options(arguments: Sequence[str], runner_name: RunnerName) -> PipelineOptions:
+    """Return the options in `arguments`. Raises FaceworthError for one that is unknown or does not suit the runner."""
     options = PipelineOptions(list(arguments))
     values = options.get_all_options(drop_default=True, retain_unknown_options=True)
-    # Flink's runner has Java options that the Python SDK does not declare.
-    if runner_name != "flink" and (unknown_names := set(values) - set(PipelineOptions([]).get_all_options())):
+    unknown_names = set(values) - set(PipelineOptions([]).get_all_options())
+    if unknown_names and runner_name != "flink":  # Flink's runner has Java options that Python does not declare.
         raise FaceworthError(f"Beam has no option --{min(unknown_names)}; faceworth's own options must precede --")
     if "runner" in values:
         raise FaceworthError("choose the runner before --, with --runner direct, flink or dataflow")
     if values.get("streaming"):
         raise FaceworthError("labelling is a batch job; remove --streaming")
-    if runner_name != "direct" and (secret_names := _SECRET_OPTIONS.intersection(values)):
+    secret_names = _SECRET_OPTIONS.intersection(values)
+    if secret_names and runner_name != "direct":
         raise FaceworthError(f"the runner would log --{min(secret_names)}; set credentials in the environment")
     return options
 

@@ -23,12 +23,13 @@ from apache_beam.options.pipeline_options_validator import PipelineOptionsValida
 
 from faceworth.runners.accelerators import format_accelerator, parse_accelerator
 from faceworth.runners.beam_options import set_defaults
+from faceworth.runners.dataflow_monitoring import MonitoredJob, show_job_messages
+from faceworth.runners.dataflow_storage import WorkerStorage
 from faceworth.runners.errors import wait_for_job
 from faceworth.runners.packaging import build_wheel, list_pinned_requirements
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job
 from faceworth.schemas.options import Options
-from faceworth.storage import filesystem
 
 _CPU_MACHINE_TYPE = "c3d-standard-8"  # Has bfloat16 instructions
 _MIN_MEMORY_HINT = "min_ram=16GB"
@@ -41,22 +42,19 @@ class DataflowRunner:
 
     def validate_options(self, options: Options) -> Options:
         cloud = self.beam_options.view_as(GoogleCloudOptions)
-        if missing := [f"--{name}" for name in ("project", "region", "temp_location") if not getattr(cloud, name)]:
+        missing = [f"--{name}" for name in ("project", "region", "temp_location") if not getattr(cloud, name)]
+        if missing:
             raise FaceworthError(f"--runner dataflow needs {', '.join(missing)}, after --")
         if not find_spec("apitools"):
             raise FaceworthError("--runner dataflow requires faceworth's gcp extra")
-        # Under the condition on which Beam validates its own paths
-        validator = PipelineOptionsValidator(self.beam_options, beam.runners.create_runner("DataflowRunner"))
-        if validator.is_service_runner() and not self._is_dry_run:
-            if not cloud.temp_location.startswith("gs://"):
-                raise FaceworthError("--temp_location must be a gs:// path")
-            for path in filter(None, (*options.inputs, options.out, options.calibration)):
-                if not filesystem.is_remote(path):
-                    raise FaceworthError(f"Dataflow's workers cannot read {path}; copy it to gs://")
+        if self._reaches_service and not cloud.temp_location.startswith("gs://"):
+            raise FaceworthError("--temp_location must be a gs:// path")
+        self._worker_storage.validate_options(options)
         return self._configure_workers(options)
 
     @contextmanager
     def create_pipeline(self, job: Job) -> Iterator[beam.Pipeline]:
+        self._worker_storage.validate_manifests(job)
         setup = self.beam_options.view_as(SetupOptions)
         set_defaults(self.beam_options.view_as(GoogleCloudOptions), job_name=f"faceworth-{job.id}")
         set_defaults(setup, sdk_location="container")
@@ -83,18 +81,31 @@ class DataflowRunner:
         cloud = self.beam_options.view_as(GoogleCloudOptions)
         url = f"https://console.cloud.google.com/dataflow/jobs/{cloud.region}/{result.job_id()}?project={cloud.project}"
         print(f"Dataflow job: {url}", file=sys.stderr, flush=True)
-        wait_for_job(result, "Dataflow")
+        with show_job_messages():
+            wait_for_job(MonitoredJob(result), "Dataflow")
         return True
 
     @property
     def _is_dry_run(self) -> bool:
         return self.beam_options.view_as(TestOptions).dry_run
 
+    @property
+    def _reaches_service(self) -> bool:
+        """Whether real workers will run the job. On this condition Beam validates its own paths."""
+        validator = PipelineOptionsValidator(self.beam_options, beam.runners.create_runner("DataflowRunner"))
+        return validator.is_service_runner() and not self._is_dry_run
+
+    @property
+    def _worker_storage(self) -> WorkerStorage:
+        has_own_image = bool(self.beam_options.view_as(WorkerOptions).sdk_container_image)
+        return WorkerStorage(reads_local_files=not self._reaches_service, has_own_environment=has_own_image)
+
     def _configure_workers(self, options: Options) -> Options:
         """With GPUs, return `options` with `gpu` as a resource hint, or as a bare type if every step has them."""
         views = GoogleCloudOptions, WorkerOptions, DebugOptions, StandardOptions
         cloud, workers, debug, standard = map(self.beam_options.view_as, views)
-        service_options, hints = cloud.dataflow_service_options or [], standard.resource_hints
+        service_options = cloud.dataflow_service_options or []
+        hints = standard.resource_hints
         all_options = [*service_options, *(debug.experiments or []), *hints]
         if any(option.startswith("use_nvidia_mps") for option in all_options):
             raise FaceworthError("remove use_nvidia_mps: one process drives all GPUs of a worker")
@@ -115,7 +126,8 @@ class DataflowRunner:
         # Right fitting does not support FlexRS, and `provisioning_model` is an option of worker_accelerator.
         if not (given or cloud.flexrs_goal or "provisioning_model" in accelerator):
             workers.machine_type = None  # It is in the hint. The other steps get theirs from their memory.
-            standard.resource_hints = hints + [_MIN_MEMORY_HINT] * (not any("min_ram" in hint for hint in hints))
+            if not any("min_ram" in hint for hint in hints):
+                standard.resource_hints = [*hints, _MIN_MEMORY_HINT]
             return replace(options, device="cuda", gpu=format_accelerator(accelerator))
         workers.machine_type = accelerator.pop("machine_type", None)
         if not given:

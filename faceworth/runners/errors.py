@@ -9,6 +9,7 @@ from typing import Any
 
 from faceworth.schemas.errors import FaceworthError
 
+_MAX_DETAILS_LENGTH = 2000  # The end of a stack trace has its cause.
 _STEP_SUFFIX = r" \[while running .*"
 _ERROR_PATTERN = re.compile(rf"{re.escape(FaceworthError.__module__)}\.\w+: (.+?)(?:{_STEP_SUFFIX})?$", re.MULTILINE)
 
@@ -25,12 +26,19 @@ def unwrap_worker_errors() -> Iterator[None]:
     except FaceworthError as error:
         raise type(error)(re.sub(_STEP_SUFFIX, "", str(error))) from None
     except Exception as error:
-        if match := _ERROR_PATTERN.search("".join(traceback.format_exception(error))):
-            raise FaceworthError(match[1]) from None
+        cause = find_worker_error("".join(traceback.format_exception(error)))
+        if cause:
+            raise FaceworthError(cause) from None
         raise
     finally:
         logger.setLevel(level)
         logging.root.removeFilter(_apply_beam_log_level)
+
+
+def find_worker_error(text: str) -> str | None:
+    """Return the message of the FaceworthError in the traceback `text`, if there is one."""
+    match = _ERROR_PATTERN.search(text)
+    return match[1] if match else None
 
 
 def wait_for_job(result: Any, runner_name: str) -> None:
@@ -41,9 +49,9 @@ def wait_for_job(result: Any, runner_name: str) -> None:
         result.cancel()
         raise
     except Exception as error:
-        if match := _ERROR_PATTERN.search(str(error)):
-            raise FaceworthError(match[1]) from None
-        raise FaceworthError(f"the {runner_name} job failed; a rerun resumes it. {str(error)[-2000:]}") from None
+        details = str(error)[-_MAX_DETAILS_LENGTH:]
+        cause = find_worker_error(str(error)) or f"the {runner_name} job failed; a rerun resumes it. {details}"
+        raise FaceworthError(cause) from None
     if state != "DONE":
         raise FaceworthError(f"the {runner_name} job ended in state {state}; a rerun resumes it")
 

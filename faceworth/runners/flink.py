@@ -30,12 +30,14 @@ class FlinkRunner:
         flink = self.beam_options.view_as(FlinkRunnerOptions)
         if flink.flink_submit_uber_jar:
             raise FaceworthError("remove --flink_submit_uber_jar: with it, Beam cannot monitor a job on Flink 2")
-        if not (url := self._get_cluster_url()):
+        url = self._get_cluster_url()
+        if not url:
             set_defaults(flink, flink_version=_EMBEDDED_FLINK_VERSION, parallelism=2)
             return options
         try:
             overview = requests.get(f"{url}/overview", timeout=20).json()
-            version, slot_count = ".".join(overview["flink-version"].split(".")[:2]), overview["slots-total"]
+            version = ".".join(overview["flink-version"].split(".")[:2])
+            slot_count = overview["slots-total"]
         except (requests.RequestException, KeyError) as error:
             raise FaceworthError(
                 f"no Flink cluster responds at {flink.flink_master} ({type(error).__name__})"
@@ -49,7 +51,8 @@ class FlinkRunner:
 
     @contextmanager
     def create_pipeline(self, job: Job) -> Iterator[beam.Pipeline]:
-        flink, portable = self.beam_options.view_as(FlinkRunnerOptions), self.beam_options.view_as(PortableOptions)
+        flink = self.beam_options.view_as(FlinkRunnerOptions)
+        portable = self.beam_options.view_as(PortableOptions)
         url = self._get_cluster_url()
         with ExitStack() as stack:
             if portable.environment_type == "LOOPBACK" or not (
@@ -57,7 +60,8 @@ class FlinkRunner:
             ):
                 server, port = worker_pool.start_worker_pool("localhost:0")  # Beam's own listens on all interfaces.
                 stack.callback(server.stop, 1)
-                portable.environment_type, portable.environment_config = "EXTERNAL", f"localhost:{port}"
+                portable.environment_type = "EXTERNAL"
+                portable.environment_config = f"localhost:{port}"
             else:  # Without the cache, workers in containers would be restarted for each stage.
                 set_defaults(portable, environment_type="EXTERNAL", environment_cache_millis=600_000)
             if portable.environment_type == "EXTERNAL" and not portable.environment_options:

@@ -29,7 +29,8 @@ def fetch_jars(flink_version: str) -> Path:
     directory = get_cache_directory() / f"beam-{beam.__version__}-flink-{flink_version}"
     with FileLock(f"{directory}.lock"):
         if not directory.exists():
-            if not (maven := shutil.which("mvn")):
+            maven = shutil.which("mvn")
+            if not maven:
                 raise FaceworthError(
                     "--runner flink needs Maven to fetch Beam's runner, or -- --flink_job_server_jar=JAR"
                 )
@@ -63,9 +64,11 @@ def fetch_jars(flink_version: str) -> Path:
 @contextmanager
 def start_job_server(master: str, flink_version: str) -> Iterator[str]:
     """Yield the job server's loopback address. With the master `[local]`, it runs the embedded cluster too."""
-    if not (java := shutil.which("java")):
+    java = shutil.which("java")
+    if not java:
         raise FaceworthError("--runner flink needs Java on the PATH")
-    jars, (port,) = fetch_jars(flink_version), pick_port(None)
+    jars = fetch_jars(flink_version)
+    (port,) = pick_port(None)
     with tempfile.TemporaryDirectory() as temporary_directory, open(f"{temporary_directory}/log", "w+") as log:
         Path(temporary_directory, "config.yaml").write_text(
             "rest.bind-address: localhost\njobmanager.bind-host: localhost\n"
@@ -81,7 +84,8 @@ def start_job_server(master: str, flink_version: str) -> Iterator[str]:
         }
         grpc_version = "v" + next(jars.glob("beam-vendor-grpc-*.jar")).name.split("-")[3].replace("_", "p")
         source = (files(__package__) / _LAUNCHER).read_text().replace("GRPC_VERSION", grpc_version)
-        (launcher := Path(temporary_directory, _LAUNCHER)).write_text(source)
+        launcher = Path(temporary_directory, _LAUNCHER)
+        launcher.write_text(source)
         command = [java, *JAVA_OPTIONS, f"-Djava.io.tmpdir={temporary_directory}", "-cp", f"{jars}/*", str(launcher)]
         process = subprocess.Popen(
             [*command, *(f"--{name}={value}" for name, value in properties.items())], stdout=log, stderr=log

@@ -22,7 +22,8 @@ def list_pinned_requirements() -> list[str]:
 
 def build_wheel(directory: str) -> str:
     """Write a wheel into `directory`, and return its path."""
-    package, stem = Path(faceworth.__file__).parent, f"faceworth-{faceworth.__version__}"
+    package = Path(faceworth.__file__).parent
+    stem = f"faceworth-{faceworth.__version__}"
     files = (path for path in sorted(package.rglob("*")) if path.is_file() and "__pycache__" not in path.parts)
     contents = {path.relative_to(package.parent).as_posix(): path.read_bytes() for path in files}
     metadata = f"Metadata-Version: 2.1\nName: faceworth\nVersion: {faceworth.__version__}\n"
@@ -30,7 +31,8 @@ def build_wheel(directory: str) -> str:
     contents[f"{stem}.dist-info/WHEEL"] = b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     record = f"{stem}.dist-info/RECORD"
     contents[record] = "".join(f"{name},,\n" for name in [*contents, record]).encode()
-    with zipfile.ZipFile(path := f"{directory}/{stem}-py3-none-any.whl", "w", zipfile.ZIP_DEFLATED) as wheel:
+    wheel_path = f"{directory}/{stem}-py3-none-any.whl"
+    with zipfile.ZipFile(wheel_path, "w", zipfile.ZIP_DEFLATED) as wheel:
         for name, data in contents.items():
             wheel.writestr(name, data)
-    return path
+    return wheel_path

@@ -4,9 +4,12 @@ import json
 import subprocess
 import sys
 import threading
+import time
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
+import fsspec.config
 import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.portability.api import beam_runner_api_pb2
@@ -21,18 +24,23 @@ JOB = {"id": "2027-01-04_1", "projectId": "p", "location": "europe-west4", "name
 
 
 @pytest.fixture
-def service():
+def service(monkeypatch):
+    """Each request for messages calls `on_poll`, which may change the job's `state`."""
+
     class FakeDataflow(BaseHTTPRequestHandler):
         submitted, state, messages = [], "JOB_STATE_FAILED", []
+        on_poll = staticmethod(lambda: None)
 
         def do_POST(self):
             self.submitted.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             self.send_json(JOB | {"currentState": "JOB_STATE_RUNNING"})
 
         def do_GET(self):
-            self.send_json(
-                {"jobMessages": self.messages} if "/messages" in self.path else JOB | {"currentState": self.state}
-            )
+            if "/messages" in self.path:
+                self.on_poll()
+                self.send_json({"jobMessages": self.messages})
+            else:
+                self.send_json(JOB | {"currentState": self.state})
 
         def send_json(self, body):
             self.send_response(200)
@@ -43,6 +51,8 @@ def service():
         def log_message(self, *_):
             pass
 
+    quick_clock = SimpleNamespace(time=time.time, sleep=lambda seconds: time.sleep(seconds / 100))
+    monkeypatch.setattr("apache_beam.runners.dataflow.dataflow_runner.time", quick_clock)
     with ThreadingHTTPServer(("127.0.0.1", 0), FakeDataflow) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         FakeDataflow.endpoint = f"http://localhost:{server.server_port}"
@@ -137,11 +147,42 @@ def test_options_that_a_resource_hint_cannot_have_pass_through(gpu, beam_options
     )
 
 
+def create_message(importance, text):
+    return {"messageText": text, "messageImportance": f"JOB_MESSAGE_{importance}", "time": "2027-01-04T00:00:00Z"}
+
+
+@pytest.mark.parametrize("state", ["JOB_STATE_RUNNING", "JOB_STATE_PENDING"])
+def test_warnings_and_errors_are_shown_once_while_the_job_runs(dataset, service, capsys, state):
+    dataset.label()  # Replaces the workers' output
+    outputs = []
+
+    def finish_at_third_poll():
+        outputs.append(capsys.readouterr().err)
+        if len(outputs) == 3:
+            service.state = "JOB_STATE_DONE"
+
+    service.state = state
+    service.on_poll = staticmethod(finish_at_third_poll)
+    service.messages = [
+        create_message("BASIC", "Starting 1 workers"),
+        create_message("WARNING", "Autoscaling: 100% of the quota is used"),
+        create_message("ERROR", "Startup of the worker pool failed.\nZONE_RESOURCE_POOL_EXHAUSTED"),
+        create_message("ERROR", 'Traceback (most recent call last):\n  File "a.py"\nMemoryError: of a worker'),
+    ]
+    assert submit_job(dataset, service, beam_options=["--sdk_container_image=example/faceworth:1"]) == 0
+    assert outputs[1].splitlines() == [
+        "Dataflow warning: Autoscaling: 100% of the quota is used",
+        "Dataflow error: Startup of the worker pool failed. ZONE_RESOURCE_POOL_EXHAUSTED",
+        "Dataflow error: MemoryError: of a worker",
+    ]
+    assert "Dataflow" not in outputs[2] + capsys.readouterr().err
+
+
 def test_worker_error_is_one_line(dataset, service, capsys):
     text = (
         "Traceback (most recent call last):\nfaceworth.schemas.errors.FaceworthError: no references [while running 'x']"
     )
-    service.messages = [{"messageText": text, "messageImportance": "JOB_MESSAGE_ERROR", "time": "2027-01-04T00:00:00Z"}]
+    service.messages = [create_message("ERROR", text)]
     assert submit_job(dataset, service, beam_options=["--sdk_container_image=example/faceworth:1"]) == 1
     assert capsys.readouterr().err.endswith("faceworth: error: no references\n")
     assert not list(dataset.directory.glob("staging/**/*.whl"))
@@ -176,6 +217,12 @@ def test_graph_requires_cuda_and_is_independent_of_input_size(dataset, service, 
         (["--gpu=l4"], [], "nvidia-tesla-t4"),
         (["--gpu=nvidia-l4", "--device=cpu"], [], "--device cpu"),
         (["--device=cuda"], [], "--gpu"),
+        (["--gpu=nvidia-tesla-v100"], [], "nvidia-tesla-v100, because its build needs compute capability 7.5"),
+        (["--gpu=nvidia-tesla-p100;count:2"], [], "7.5"),
+        (["--gpu=nvidia-tesla-p4-vws"], [], "7.5"),
+        ([], ["--dataflow_service_options=worker_accelerator=type:nvidia-tesla-k80;count:1"], "7.5"),
+        (["--calibration=s3://bucket/out"], [], "--sdk_container_image"),
+        (["--comparator=other=s3://bucket/other.onnx"], [], "--sdk_container_image"),
         (["--gpu=nvidia-l4"], ["--machine_type=n1-standard-4"], "g2-standard-8"),
         (["--gpu=nvidia-l4"], ["--dataflow_service_options=use_nvidia_mps"], "use_nvidia_mps"),
         ([], ["--regoin=x"], "--regoin"),
@@ -188,3 +235,18 @@ def test_invalid_option_exits_1_before_submission(dataset, service, capsys, opti
     assert message in capsys.readouterr().err
     assert not service.submitted
     assert not dataset.output_directory.exists()
+
+
+def test_manifest_of_s3_images_needs_a_worker_image(dataset, service, capsys):
+    dataset.photos = dataset.directory / "set.csv"
+    dataset.photos.write_text("uri,subject\nphotos/000/0.png,a\ns3://bucket/b/0.png,b\n")
+    assert submit_job(dataset, service, beam_options=["--dry_run=True"]) == 1
+    assert "s3://bucket/b/0.png. Copy it to gs://, or pass -- --sdk_container_image" in capsys.readouterr().err
+    assert submit_job(dataset, service, beam_options=["--dry_run=True", "--sdk_container_image=example/image"]) == 0
+
+
+def test_requester_pays_setting_needs_a_worker_image(dataset, service, capsys, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "gs", {"requester_pays": "p"})
+    assert submit_job(dataset, service) == 1
+    assert "do not inherit FSSPEC_GS_REQUESTER_PAYS" in capsys.readouterr().err
+    assert not service.submitted

@@ -1,0 +1,67 @@
+"""Checking, before a job is submitted, that Dataflow's workers can read its files."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+from faceworth.readers.inputs import split_inputs
+from faceworth.readers.listing import SampleLister
+from faceworth.schemas.errors import FaceworthError
+from faceworth.schemas.job import Job, PathRange
+from faceworth.schemas.options import Options
+from faceworth.storage import filesystem
+
+_IMAGE_REMEDY = "pass -- --sdk_container_image=IMAGE, with a worker image (docker/Dockerfile) whose environment has"
+
+
+@dataclass(frozen=True)
+class WorkerStorage:
+    """What a job's workers can read besides gs://. Its methods raise FaceworthError with the remedy."""
+
+    reads_local_files: bool
+    has_own_environment: bool  # A user's image; Beam's has neither s3fs nor the launcher's variables.
+
+    def validate_options(self, options: Options) -> None:
+        """Check the paths in `options`. The launcher copies local models and lists to the output directory."""
+        for path in filter(None, (*options.inputs, options.out, options.calibration)):
+            self._validate_path(path)
+        for text in _list_strings(options):
+            if filesystem.is_remote(text):
+                self._validate_path(text)
+        if not self.has_own_environment and _accepts_requester_charges():
+            raise FaceworthError(
+                "Dataflow's workers do not inherit FSSPEC_GS_REQUESTER_PAYS. Copy the requester-pays files to your "
+                f"own bucket and unset it, or {_IMAGE_REMEDY} that variable"
+            )
+
+    def validate_manifests(self, job: Job) -> None:
+        """Check the images in the first rows of each manifest, which may be on other storage than the manifest."""
+        if not any(source.kind == "manifest" for source in job.inputs):
+            return
+        lister = SampleLister(job)
+        splits = {split.source: split for split in split_inputs(job) if split.source.kind == "manifest"}
+        for split in splits.values():
+            samples = next(lister.list_samples(split, PathRange()))
+            uris = samples["uri"].drop_null().to_pylist()
+            examples_by_bucket = {tuple(uri.split("/")[:3]): uri for uri in uris}
+            for uri in examples_by_bucket.values():
+                self._validate_path(uri)
+
+    def _validate_path(self, path: str) -> None:
+        if not filesystem.is_remote(path) and not self.reads_local_files:
+            raise FaceworthError(f"Dataflow's workers cannot read {path}; copy it to gs://")
+        if "s3://" in path and not self.has_own_environment:
+            raise FaceworthError(
+                f"Dataflow's workers have neither s3fs nor credentials for {path}. Copy it to gs://, or "
+                f"{_IMAGE_REMEDY} the AWS credentials"
+            )
+
+
+def _list_strings(options: Options) -> Iterator[str]:
+    for value in asdict(options).values():
+        yield from map(str, value if isinstance(value, list) else [value])
+
+
+def _accepts_requester_charges() -> bool:
+    from fsspec.config import conf
+
+    return any(conf.get(protocol, {}).get("requester_pays") for protocol in ("gs", "gcs"))
