@@ -15,6 +15,7 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, ImageFile
 
+from faceworth.imaging.png_metadata import remove_invalid_png_metadata
 from faceworth.schemas.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 
 type Region = tuple[int, int, int, int]  # Left, top, right, bottom, in pixels of the full upright image
@@ -49,12 +50,16 @@ class EncodedImage:
     """
 
     def __init__(self, data: bytes) -> None:
-        self._data = data = _restore_end_marker(data)
+        self._data = data = remove_invalid_png_metadata(_restore_end_marker(data))
         with _convert_decode_errors():
-            if size := _get_size_of_untagged_jpeg(data):
-                self.size, self._orientation, self._is_plain_jpeg = size, 1, True
+            size = _get_size_of_untagged_jpeg(data)
+            if size:
+                self.size = size
+                self._orientation = 1
+                self._is_plain_jpeg = True
             else:
-                self._orientation, image = self._read_orientation(), self._image
+                self._orientation = self._read_orientation()
+                image = self._image
                 is_transposed = self._orientation in range(5, 9) and image.format != "TIFF"  # Already upright in TIFF
                 self.size = (image.height, image.width) if is_transposed else image.size
                 self._is_plain_jpeg = image.format == "JPEG" and image.mode in ("RGB", "L") and self._orientation == 1
@@ -77,7 +82,8 @@ class EncodedImage:
 
     def estimate_peak_bytes(self, reduction: int) -> int:
         """Return the memory that the file and `decode(reduction)` need together."""
-        pixel_count, is_copied = math.prod(self.size), True
+        pixel_count = math.prod(self.size)
+        is_copied = True
         if pixel_count > _MAX_SMALL_PIXELS:
             image = self._image
             if image.format in ("JPEG", "MPO") and not image.info.get("progressive"):
@@ -91,9 +97,11 @@ class EncodedImage:
         The region's left and top must be multiples of `reduction`.
         """
         with _convert_decode_errors():
-            if region is None and (pixels := self._decode_plain_jpeg(reduction)) is not None:
+            pixels = None if region else self._decode_plain_jpeg(reduction)
+            if pixels is not None:
                 return pixels
-            image, (width, height) = self._image, self._image.size
+            image = self._image
+            width, height = image.size
             draft = image.draft(None, (max(width // reduction, 1), max(height // reduction, 1)))
             draft_reduction = round(width / draft[1][2]) if draft else 1
             if image.format == "TIFF":  # Allocated here, or Pillow would apply its own pixel limit.
@@ -127,12 +135,13 @@ class EncodedImage:
         if not self._data.startswith(b"BZh"):
             return io.BytesIO(self._data)
         stream = bz2.open(io.BytesIO(self._data))  # noqa: SIM115
-        if len(head := stream.read(_BZIP2_HEADER_BYTES)) < _BZIP2_HEADER_BYTES:
-            return io.BytesIO(head)
+        head = stream.read(_BZIP2_HEADER_BYTES)
+        if len(head) < _BZIP2_HEADER_BYTES:
+            return io.BytesIO(remove_invalid_png_metadata(head))
         stream.seek(0)
         _open_image(stream)  # Rejects a decompression bomb from its header.
         stream.seek(0)
-        return io.BytesIO(stream.read(MAX_IMAGE_BYTES))
+        return io.BytesIO(remove_invalid_png_metadata(stream.read(MAX_IMAGE_BYTES)))
 
 
 def floor_to_power_of_two(value: float) -> int:
@@ -150,9 +159,8 @@ def _open_image(stream: IO[bytes]) -> ImageFile.ImageFile:
         image: ImageFile.ImageFile = HeifImageFile(stream, "")
     else:
         openers = map(Image.OPEN.__getitem__, _FORMATS)
-        if not (
-            factory := next((factory for factory, accepts in openers if accepts and accepts(prefix) is True), None)
-        ):
+        factory = next((factory for factory, accepts in openers if accepts and accepts(prefix) is True), None)
+        if not factory:
             raise ImageDecodeError("not an image in a known format")
         image = _parse_header(factory, stream)
     if math.prod(image.size) > MAX_PIXELS:
@@ -166,7 +174,8 @@ def _parse_header(factory: Callable[[IO[bytes], str], ImageFile.ImageFile], stre
         return factory(stream, "")
     stream.seek(0)
     with _pixel_limit_lock:
-        host_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+        host_limit = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = MAX_PIXELS
         try:
             return factory(stream, "")
         except Image.DecompressionBombError:
@@ -179,11 +188,10 @@ def _restore_end_marker(data: bytes) -> bytes:
     """Return a JPEG that lacks only its last marker with that marker. A truncated one is returned as it is."""
     if data.startswith(b"\xff\xd8") and data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda"):
         with suppress(ValueError, KeyError):
-            height, width, *_ = simplejpeg.decode_jpeg_header(restored := data.removesuffix(b"\xff") + b"\xff\xd9")
+            restored = data.removesuffix(b"\xff") + b"\xff\xd9"
+            height, width, *_ = simplejpeg.decode_jpeg_header(restored)
             if width * height <= MAX_PIXELS:
-                simplejpeg.decode_jpeg(
-                    restored, "GRAY", min_width=1, min_height=1
-                )  # Raises if any scan data is missing
+                simplejpeg.decode_jpeg(restored, "GRAY", min_width=1, min_height=1)  # Raises if scan data is missing
                 return restored
     return data
 

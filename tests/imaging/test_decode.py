@@ -1,7 +1,9 @@
+import bz2
 import io
 import struct
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import cv2
@@ -106,3 +108,30 @@ def test_intact_pixels_are_decoded_despite_invalid_metadata_or_a_missing_end_mar
         np.testing.assert_array_equal(EncodedImage(variant).decode(1), expected)
     with pytest.raises(ImageDecodeError):
         EncodedImage(data[:-200]).decode(1)
+
+
+def create_png_chunk(chunk_type, payload):
+    return struct.pack(">I4s", len(payload), chunk_type) + payload + struct.pack(">I", zlib.crc32(chunk_type + payload))
+
+
+LARGE_STREAM = zlib.compress(bytes(1_300_000))
+INVALID_PNG_CHUNKS = {
+    "large ICC profile": create_png_chunk(b"iCCP", b"name\0\0" + LARGE_STREAM),
+    "large comment": create_png_chunk(b"zTXt", b"Comment\0\0" + LARGE_STREAM),
+    "large XMP": create_png_chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + LARGE_STREAM),
+    "truncated resolution": create_png_chunk(b"pHYs", b"\0"),
+    "wrong checksum": create_png_chunk(b"tEXt", b"a\0b")[:-4] + bytes(4),
+}
+
+
+@pytest.mark.parametrize("name", INVALID_PNG_CHUNKS)
+@pytest.mark.parametrize("next_chunk_type", [b"IDAT", b"IEND"])
+def test_png_with_invalid_metadata_keeps_its_pixels_and_orientation(name, next_chunk_type):
+    source = create_noise_image(np.random.default_rng(0), 30, 20)
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    data = encode_image(source, exif=exif)
+    offset = data.index(next_chunk_type) - 4
+    data = data[:offset] + INVALID_PNG_CHUNKS[name] + data[offset:]
+    for file_data in (data, bz2.compress(data)):
+        np.testing.assert_array_equal(EncodedImage(file_data).decode(1), np.asarray(source)[::-1, ::-1])
