@@ -14,15 +14,16 @@ from faceworth.readers.pair_set import parse_pickled_string
 from faceworth.readers.parquet_images import read_embedded_images
 from faceworth.readers.recordio import parse_record
 from faceworth.readers.zip_archive import parse_zip_member
-from faceworth.schemas.errors import CorruptRecordError
-from faceworth.schemas.limits import MAX_IMAGE_BYTES
+from faceworth.schemas.errors import AccessDeniedError, CorruptRecordError
+from faceworth.schemas.limits import FILE_TOO_LARGE, MAX_IMAGE_BYTES
 from faceworth.storage import filesystem
-from faceworth.storage.prefetch import prefetch
 from faceworth.storage.retry import PERMANENT_ERRORS, call_with_retry
 
 parse_archive_uri = re.compile(r"(?is)(.+\.(?:rec|tar|tar\.gz|tgz|zip|bin|parquet))#(\d+):(\d+)").fullmatch
 # Whether a 112 x 112 image at this URI is an aligned crop
 is_aligned_by_convention = re.compile(r"(?is).+\.(?:rec|tar|tar\.gz|tgz|bin)#\d+:\d+").fullmatch
+is_parquet_file = re.compile(r"(?i)\.parquet$").search
+is_gzip_archive = re.compile(r"(?i)gz$").search
 _MEMBER_PARSERS: dict[str, Callable[[bytes], bytes]] = {
     ".rec": lambda data: parse_record(data)[1],
     ".zip": parse_zip_member,
@@ -30,8 +31,9 @@ _MEMBER_PARSERS: dict[str, Callable[[bytes], bytes]] = {
 }
 _MAX_SPAN_BYTES = 32 << 20  # Members within this distance are read with one request.
 _MAX_PREFETCHED_BYTES = 8 << 20  # A larger file is read only when it is needed.
-_MAX_CONCURRENT_READS, _ASSUMED_FILE_BYTES = 64, 1 << 20
-_TOO_LARGE = f"larger than the limit of {MAX_IMAGE_BYTES >> 20} MiB"
+_MAX_CONCURRENT_READS = 64
+_ASSUMED_FILE_BYTES = 1 << 20
+_MISSING_OR_DENIED = "no such file, or access is denied"
 
 
 def read_images(
@@ -43,9 +45,9 @@ def read_images(
     read at all. A failure of the storage itself raises StorageError.
     """
     items = zip(uris, sizes or [0] * len(uris), strict=True)
-    for archive_path, group in groupby(items, lambda item: (match := parse_archive_uri(item[0])) and match[1]):
+    for archive_path, group in groupby(items, lambda item: _get_archive_path(item[0])):
         if archive_path:
-            yield from _read_members(archive_path, [uri for uri, _ in group], max_bytes)
+            yield from _read_members(archive_path, list(group), max_bytes)
         else:
             yield from _read_files(group, max_bytes)
 
@@ -60,14 +62,21 @@ def read_images_with_options(
 
 
 def get_change_tokens(uris: Sequence[str]) -> list[str]:
-    """Return the change token of each image's file or archive."""
-    paths = [match[1] if (match := parse_archive_uri(uri)) else uri for uri in uris]
+    """Return the change token of each image's file or archive, which is empty if there is no such file.
+
+    Raises:
+        AccessDeniedError: If a bucket denies all of its paths. While it allows others, a denied one counts as missing.
+    """
+    paths = [_get_archive_path(uri) or uri for uri in uris]
     remote_paths = set(filter(filesystem.is_remote, paths))
-    tokens = filesystem.import_remote().list_change_tokens(remote_paths) if remote_paths else {}
-    unlisted_paths = [path for path in dict.fromkeys(paths) if path not in tokens]
-    thread_count = filesystem.get_io_concurrency(max(paths))
-    tokens.update(zip(unlisted_paths, prefetch(filesystem.get_change_token, unlisted_paths, thread_count), strict=True))
+    tokens = filesystem.import_remote().get_change_tokens(remote_paths) if remote_paths else {}
+    tokens.update((path, filesystem.get_change_token(path)) for path in set(paths) - remote_paths)
     return [tokens[path] for path in paths]
+
+
+def _get_archive_path(uri: str) -> str | None:
+    match = parse_archive_uri(uri)
+    return match[1] if match else None
 
 
 def _read_files(files: Iterable[tuple[str, int]], max_bytes: int) -> Iterator[bytes | str | int]:
@@ -85,34 +94,55 @@ def _read_files(files: Iterable[tuple[str, int]], max_bytes: int) -> Iterator[by
 
 
 def _read_file(path: str, listed_size: int, max_bytes: int) -> bytes | str | int:
-    try:
-        if not filesystem.is_remote(path) and not (change_token := filesystem.get_change_token(path)):
+    size = listed_size
+    if not filesystem.is_remote(path):
+        change_token = filesystem.get_change_token(path)
+        if not change_token:
             return "no such file"
-        size = listed_size if filesystem.is_remote(path) else filesystem.parse_file_size(change_token)
-        return _TOO_LARGE if size > MAX_IMAGE_BYTES else size if size > max_bytes else filesystem.read_bytes(path)
+        size = filesystem.parse_file_size(change_token)
+    if size > MAX_IMAGE_BYTES:
+        return FILE_TOO_LARGE
+    try:
+        return size if size > max_bytes else filesystem.read_bytes(path)
     except PERMANENT_ERRORS as error:
         return error.strerror or str(error)
+    except AccessDeniedError as error:
+        return _describe_denial(error, listed_size)
 
 
-def _read_members(archive_path: str, uris: Sequence[str], max_bytes: int) -> Iterator[bytes | str | int]:
-    spans, read_count = [tuple(map(int, uri.rpartition("#")[2].split(":"))) for uri in uris], 0
+def _describe_denial(error: AccessDeniedError, listed_size: int) -> str:
+    """Raise `error` for an object that the listing found, because then the credentials have changed or expired."""
+    if listed_size:
+        raise error
+    return _MISSING_OR_DENIED
+
+
+def _read_members(archive_path: str, members: Sequence[tuple[str, int]], max_bytes: int) -> Iterator[bytes | str | int]:
+    """`members` are URIs with the listed size of the archive, or with 0."""
+    spans = [tuple(map(int, uri.rpartition("#")[2].split(":"))) for uri, _ in members]
+    images: Iterator[bytes | str | int]
+    if is_parquet_file(archive_path):
+        images = read_embedded_images(archive_path, spans)
+    else:
+        images = _read_spans(archive_path, spans, max_bytes)
+    unread_count = len(members)
     try:
-        is_parquet = archive_path.lower().endswith(".parquet")
-        for data in (
-            read_embedded_images(archive_path, spans) if is_parquet else _read_spans(archive_path, spans, max_bytes)
-        ):
-            read_count += 1
+        for data in images:
+            unread_count -= 1
             yield data
     except FileNotFoundError:
-        yield from ["no such file"] * (len(uris) - read_count)
+        yield from ["no such file"] * unread_count
+    except AccessDeniedError as error:
+        yield from [_describe_denial(error, members[0][1])] * unread_count
 
 
 def _read_spans(archive_path: str, spans: list[tuple[int, ...]], max_bytes: int) -> Iterator[bytes | str | int]:
-    start, stop = min(offset for offset, _ in spans), max(map(sum, spans))
+    start = min(offset for offset, _ in spans)
+    stop = max(map(sum, spans))
     buffer = _read_span(archive_path, start, stop - start) if stop - start <= _MAX_SPAN_BYTES else None
     for offset, length in spans:
         if length > min(max_bytes, MAX_IMAGE_BYTES):
-            yield _TOO_LARGE if length > MAX_IMAGE_BYTES else length
+            yield FILE_TOO_LARGE if length > MAX_IMAGE_BYTES else length
             continue
         if buffer is None:
             data = _read_span(archive_path, offset, length)
@@ -125,7 +155,7 @@ def _read_spans(archive_path: str, spans: list[tuple[int, ...]], max_bytes: int)
 
 
 def _read_span(archive_path: str, offset: int, length: int) -> bytes:
-    if not archive_path.lower().endswith("gz"):
+    if not is_gzip_archive(archive_path):
         return filesystem.read_bytes(archive_path, offset, length)
     file, lock = _open_gzip(archive_path, filesystem.get_change_token(archive_path), os.getpid())
     with lock:

@@ -15,6 +15,7 @@ import pyarrow.csv
 from faceworth.readers.tables import BATCH_ROWS
 from faceworth.schemas.errors import CorruptRecordError, FaceworthError
 from faceworth.schemas.limits import MAX_IMAGE_BYTES
+from faceworth.schemas.skipped_files import SkippedFiles, SkipReason
 from faceworth.storage import filesystem
 
 RECORDS_PER_SPLIT = 1 << 18
@@ -52,14 +53,15 @@ def parse_record(data: bytes) -> tuple[str, bytes]:
 def read_index(path: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the keys and offsets of the RecordIO file at `path`, sorted by offset."""
     index_path = path[: -len(".rec")] + ".idx"
-    if not (change_token := filesystem.get_change_token(index_path)):
+    change_token = filesystem.get_change_token(index_path)
+    if not change_token:
         raise FaceworthError(f"{path} needs its index, {index_path}")
     return _parse_index(index_path, change_token)
 
 
 def sample_records(path: str) -> list[str]:
     """Return the URIs of records from all over the file. Raises FaceworthError if the index does not locate them."""
-    size = filesystem.parse_file_size(filesystem.get_change_token(path))
+    size = filesystem.get_file_size(path)
     bounds = np.append(np.minimum(read_index(path)[1], size), np.uint64(size))
     indices = np.unique(np.linspace(0, len(bounds) - 2, _SAMPLED_RECORD_COUNT, dtype=int))
     spans = [(start, stop) for start, stop in zip(bounds[indices], bounds[indices + 1], strict=True) if start < stop]
@@ -68,21 +70,30 @@ def sample_records(path: str) -> list[str]:
     return [f"{path}#{start}:{stop - start}" for start, stop in spans]
 
 
-def list_records(path: str, first_record: int) -> Iterator[pa.Table]:
-    """List the samples among RECORDS_PER_SPLIT records from `first_record` on."""
-    keys, offsets = read_index(path)
-    change_token, stop = filesystem.get_change_token(path), first_record + RECORDS_PER_SPLIT
-    file_size = filesystem.parse_file_size(change_token)
-    bounds = [*np.minimum(offsets[first_record : stop + 1], file_size).tolist(), file_size]
+def list_records(path: str, first_record: int, skipped: SkippedFiles | None = None) -> Iterator[pa.Table]:
+    """List the samples among RECORDS_PER_SPLIT records from `first_record` on, and count the other records."""
     schema = pa.schema(dict.fromkeys(("sample_id", "uri", "subject", "change_token", "error"), pa.string()))
+    for batch in batched(_list_rows(path, first_record, skipped or SkippedFiles()), BATCH_ROWS):
+        yield pa.Table.from_pylist(batch, schema)
+
+
+def _list_rows(path: str, first_record: int, skipped: SkippedFiles) -> Iterator[dict[str, str]]:
+    keys, offsets = read_index(path)
+    stop = first_record + RECORDS_PER_SPLIT
+    change_token = filesystem.get_change_token(path)
+    file_size = filesystem.get_file_size(path)
+    bounds = [*np.minimum(offsets[first_record : stop + 1], file_size).tolist(), file_size]
     with filesystem.open_file(path) as file:
-        rows = (
-            {"sample_id": str(key), "uri": f"{path}#{start}:{end - start}", "change_token": change_token, **columns}
-            for key, start, end in zip(keys[first_record:stop].tolist(), bounds, bounds[1:], strict=False)
-            if (columns := _read_subject_or_error(file, start, end))
-        )
-        for batch in batched(rows, BATCH_ROWS):
-            yield pa.Table.from_pylist(batch, schema)
+        for key, start, end in zip(keys[first_record:stop].tolist(), bounds, bounds[1:], strict=False):
+            columns = _read_subject_or_error(file, start, end)
+            if columns:
+                yield {
+                    "sample_id": str(key),
+                    "uri": f"{path}#{start}:{end - start}",
+                    "change_token": change_token,
+                } | columns
+            else:
+                skipped.add(SkipReason.INDEX_RECORD, str(key))
 
 
 @lru_cache(1)

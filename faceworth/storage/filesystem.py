@@ -14,16 +14,19 @@ from types import ModuleType
 from typing import IO
 
 from faceworth.schemas.errors import FaceworthError, StorageError
+from faceworth.schemas.limits import CONCURRENT_REQUESTS
 from faceworth.schemas.options import PathLike
 from faceworth.storage.prefetch import prefetch
 from faceworth.storage.retry import PERMANENT_ERRORS, call_with_retry
 
 
 def is_remote(path: str) -> bool:
+    """Return whether `path` has a scheme, such as gs://."""
     return "://" in path
 
 
 def import_remote() -> ModuleType:
+    """Return the module of the object stores, which imports Beam."""
     from faceworth.storage import remote
 
     return remote
@@ -39,30 +42,32 @@ def normalize_path(path: PathLike) -> str:
 
 def get_io_concurrency(path: str) -> int:
     """Return the number of concurrent reads that hides the latency of the file system of `path`."""
-    return 32 if is_remote(path) else 1
+    return CONCURRENT_REQUESTS if is_remote(path) else 1
 
 
 def open_file(path: str) -> IO[bytes]:
+    """Open a file for reading and seeking."""
     if is_remote(path):
         return import_remote().open_file(path)
     return call_with_retry(lambda: open(path, "rb"), f"open {path}")  # noqa: SIM115
 
 
 def read_bytes(path: str, start: int = 0, length: int = -1) -> bytes:
+    """Read `length` bytes at `start`, or all from there on if `length` is negative."""
+    if is_remote(path):
+        return import_remote().read_bytes(path, start, length)
+
     def read_range() -> bytes:
         with open_file(path) as file:
             if start:
                 file.seek(start)
             return file.read(length)
 
-    return (
-        import_remote().read_bytes(path, start, length)
-        if is_remote(path)
-        else call_with_retry(read_range, f"read {path}")
-    )
+    return call_with_retry(read_range, f"read {path}")
 
 
 def format_change_token(status: os.stat_result) -> str:
+    """Return a local file's change token."""
     # ctime also changes when a tool restores the modification time, or fixes the permissions.
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
@@ -83,10 +88,18 @@ def get_change_token(path: str) -> str:
 
 
 def parse_file_size(change_token: str) -> int:
+    """Return the stored size in a change token, or 0 for a missing file."""
     return int(change_token.partition(":")[0] or 0)
 
 
+def get_file_size(path: str) -> int:
+    """Return the length of a file's contents. A change token has the stored size, which may be a compressed one."""
+    with open_file(path) as file:
+        return file.seek(0, os.SEEK_END)
+
+
 def is_file(path: str) -> bool:
+    """Return whether `path` is a regular file or an object."""
     return bool(get_change_token(path))
 
 
@@ -110,7 +123,8 @@ def open_atomic(path: str, private: bool = False) -> Iterator[IO[bytes]]:
             return
         directory, name = os.path.split(path)
         make_directory(directory, private)
-        temporary_path, mode = f"{directory}/.{name}.{uuid.uuid4().hex[:8]}.partial", 0o600 if private else 0o666
+        temporary_path = f"{directory}/.{name}.{uuid.uuid4().hex[:8]}.partial"
+        mode = 0o600 if private else 0o666
         try:
             with open(temporary_path, "wb", opener=lambda target, flags: os.open(target, flags, mode)) as file:
                 yield file
@@ -123,11 +137,13 @@ def open_atomic(path: str, private: bool = False) -> Iterator[IO[bytes]]:
 
 
 def write_bytes(path: str, data: bytes, private: bool = False) -> None:
+    """Write a file atomically. With `private`, only its owner can read it."""
     with open_atomic(path, private) as file:
         file.write(data)
 
 
 def copy_file(source_path: str, target_path: str, private: bool = False) -> None:
+    """Copy a file atomically, also between file systems."""
     with open_file(source_path) as source, open_atomic(target_path, private) as target:
         shutil.copyfileobj(source, target, 1 << 24)
 
@@ -144,6 +160,8 @@ def copy_files(source_paths: list[str], target_paths: list[str]) -> None:
 
 
 def delete_files(paths: list[str]) -> None:
+    """Delete those of `paths` that exist."""
+
     def delete_file(path: str) -> None:
         import_remote().delete_file(path) if is_remote(path) else Path(path).unlink(missing_ok=True)
 

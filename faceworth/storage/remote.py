@@ -1,6 +1,6 @@
 """Operations on gs:// and s3:// paths. This module is imported only when there is such a path.
 
-The clients retry. A missing object raises FileNotFoundError, and every other failure StorageError, which ends the run.
+The clients retry. A missing object raises FileNotFoundError, and any other failed request StorageError.
 """
 
 import errno
@@ -9,9 +9,9 @@ import json
 import os
 import threading
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import IO, Any
 
@@ -19,11 +19,19 @@ from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.options.value_provider import RuntimeValueProvider
 
-from faceworth.schemas.errors import FaceworthError, StorageError
-from faceworth.storage.object_stores import STORE_TYPES, GcsStore, ListingPage, S3Store
+from faceworth.schemas.errors import AccessDeniedError, FaceworthError, StorageError
+from faceworth.schemas.limits import CONCURRENT_REQUESTS
+from faceworth.storage.object_stores import STORE_TYPES, GcsStore, ListingPage, ObjectInfo, S3Store, split_path
+from faceworth.storage.prefetch import prefetch
 
 _READ_AHEAD_BYTES = 4 << 20
 _MIN_PATHS_PER_PAGE = 20  # A page of 1,000 names costs about as much as this many requests for one object.
+_MAX_CAUSE_LENGTH = 300  # A server's error may be a whole HTML page.
+# The clients raise ValueError for a bad request or endpoint.
+_COMMON_ERROR_TYPES = (OSError, ValueError)
+_DENIAL_REMEDY = "Check the path and the credentials; without the permission to list, a missing object is denied too"
+# fsspec passes these variables to its clients.
+_REQUESTER_PAYS_SETTINGS = {"gs": "FSSPEC_GS_REQUESTER_PAYS=YOUR_PROJECT", "s3": "FSSPEC_S3_REQUESTER_PAYS=true"}
 _creation_lock = threading.Lock()
 
 
@@ -47,16 +55,13 @@ def import_options(options_json: str) -> None:
 
 
 def read_bytes(path: str, start: int = 0, length: int = -1) -> bytes:
-    """One request, of only those bytes."""
+    """Read `length` bytes at `start`, or all from there on if `length` is negative."""
+    if length == 0:
+        return b""
     with _open_store(path, "read") as store:
-        span = {"start": start, "end": start + length} if length >= 0 else {"start": start or None}
-        try:
-            return store.client.cat_file(path, **span)
-        except Exception as error:
-            # The object ends before `start`.
-            if getattr(error, "code", None) == 416 or "InvalidRange" in str(error.__cause__):
-                return b""
-            raise
+        if length > 0:
+            return store.read_range(path, start, start + length)
+        return store.read_range(path, start, None) if start else store.client.cat_file(path)
 
 
 def try_read_files(paths: Iterable[str]) -> dict[str, bytes]:
@@ -69,67 +74,112 @@ def try_read_files(paths: Iterable[str]) -> dict[str, bytes]:
 
 
 def open_file(path: str) -> IO[bytes]:
-    return io.BufferedReader(_RangeReader(path, int(get_change_token(path).partition(":")[0])), _READ_AHEAD_BYTES)
+    """Open an object for reading by ranges. One that is stored gzip-encoded is downloaded instead."""
+    info = _get_info(path)
+    with _open_store(path, "read") as store:
+        if info.is_gzip_encoded and isinstance(store, GcsStore):
+            contents = store.download_contents(path, info)
+            reader = _RangeReader(lambda start, length: contents[start : start + length].to_pybytes(), len(contents))
+        else:
+            reader = _RangeReader(partial(read_bytes, path), int(info.change_token.partition(":")[0]))
+    return io.BufferedReader(reader, _READ_AHEAD_BYTES)
 
 
 def get_change_token(path: str) -> str:
-    with _open_store(path, "find") as store:
-        bucket, key = _split_path(path)
-        if not key:
-            raise FileNotFoundError
-        return store.get_change_token(bucket, key)
+    """Return an object's stored size and its version, as `size:version`."""
+    return _get_info(path).change_token
 
 
-def list_change_tokens(paths: Iterable[str]) -> dict[str, str]:
-    """Return the change tokens of those of `paths` that lie close enough together for a listing to save requests."""
+def get_change_tokens(paths: Iterable[str]) -> dict[str, str]:
+    """Return each path's change token, which is empty for a missing object.
+
+    Without the permission to list, a bucket denies a request for a missing object. So a denied path counts as missing
+    while another one in its bucket is allowed. Otherwise AccessDeniedError is raised.
+    """
     change_tokens: dict[str, str] = {}
-    for remaining in _group_by_bucket(paths):
-        with suppress(StorageError):  # The credentials may permit only reading.
-            while len(remaining) >= _MIN_PATHS_PER_PAGE:
-                prefix, start_key = os.path.commonprefix(remaining), _split_path(remaining[0])[1][:-1]
-                root = prefix.removesuffix(_split_path(prefix)[1])
-                page = {root + key: token for key, token in next(_list_pages(prefix, start_key, "")).files}
-                found = {path: page[path] for path in remaining if path in page}
-                change_tokens |= found
-                if len(found) < _MIN_PATHS_PER_PAGE:
-                    break
-                remaining = remaining[bisect_right(remaining, max(page)) :]
+    for group in _group_by_bucket(paths):
+        tokens = _list_change_tokens(group)
+        unlisted_paths = [path for path in group if path not in tokens]
+        results = prefetch(_try_get_change_token, unlisted_paths, CONCURRENT_REQUESTS)
+        denials = []
+        for path, result in zip(unlisted_paths, results, strict=True):
+            if isinstance(result, AccessDeniedError):
+                denials.append(result)
+            tokens[path] = result if isinstance(result, str) else ""
+        if denials:
+            allowed_paths = [path for path in group if tokens[path]]
+            if not allowed_paths:
+                raise denials[0]
+            get_change_token(allowed_paths[0])  # Raises if the credentials have expired meanwhile
+        change_tokens |= tokens
+    return change_tokens
+
+
+def _try_get_change_token(path: str) -> str | AccessDeniedError:
+    try:
+        return get_change_token(path)
+    except FileNotFoundError:
+        return ""
+    except AccessDeniedError as error:
+        return error
+
+
+def _list_change_tokens(paths: list[str]) -> dict[str, str]:
+    """Return the tokens of those of a bucket's sorted `paths` that are close enough for a listing to save requests."""
+    change_tokens: dict[str, str] = {}
+    remaining = paths
+    with suppress(StorageError):  # The credentials may permit only reading.
+        while len(remaining) >= _MIN_PATHS_PER_PAGE:
+            prefix = os.path.commonprefix(remaining)
+            start_key = split_path(remaining[0])[1][:-1]
+            root = prefix.removesuffix(split_path(prefix)[1])
+            page = {root + key: token for key, token in next(_list_pages(prefix, start_key, "")).files}
+            found = {path: page[path] for path in remaining if path in page}
+            change_tokens |= found
+            if len(found) < _MIN_PATHS_PER_PAGE:
+                break
+            remaining = remaining[bisect_right(remaining, max(page)) :]
     return change_tokens
 
 
 def upload_file(local_path: str, path: str) -> None:
+    """Create or replace the object at `path`."""
     with _open_store(path, "write", requires_bucket=True) as store:
         store.client.put_file(local_path, path)
 
 
 def copy_file(source_path: str, target_path: str) -> None:
+    """Copy an object on the server side."""
     with _open_store(source_path, "copy") as store:
         store.client.cp_file(source_path, target_path)
 
 
 def delete_file(path: str) -> None:
+    """Delete an object, if it exists."""
     with suppress(FileNotFoundError), _open_store(path, "delete") as store:
         store.client.rm_file(path)
 
 
 def walk_files(prefix: str, start_name: str) -> Iterator[tuple[str, str]]:
     """Yield the name and change token of each file below `prefix`. Names before `start_name` may be omitted."""
-    key = _split_path(prefix)[1]
+    key = split_path(prefix)[1]
     for page in _list_pages(prefix, start_name and key + start_name, ""):
         yield from ((name.removeprefix(key), change_token) for name, change_token in sorted(page.files))
 
 
 def list_children(prefix: str) -> Iterator[tuple[str, bool]]:
     """Yield each child's name and whether it is a directory."""
-    key = _split_path(prefix)[1]
+    key = split_path(prefix)[1]
     for page in _list_pages(prefix, "", "/"):
         yield from ((name.removeprefix(key).removesuffix("/"), True) for name in page.prefixes)
         yield from ((name.removeprefix(key), False) for name, _ in page.files)
 
 
 class _RangeReader(io.RawIOBase):
-    def __init__(self, path: str, size: int) -> None:
-        self._path, self._size, self._position = path, size, 0
+    def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
+        self._read_range = read_range
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -138,21 +188,31 @@ class _RangeReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        position = origins[whence] + offset
+        if position < 0:
             raise OSError(errno.EINVAL, "negative position")
         self._position = position
         return position
 
     def readinto(self, buffer: Any) -> int:
         length = min(len(buffer), self._size - self._position)
-        data = read_bytes(self._path, self._position, length) if length > 0 else b""
-        buffer[: len(data)], self._position = data, self._position + len(data)
+        data = self._read_range(self._position, length) if length > 0 else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
         return len(data)
+
+
+def _get_info(path: str) -> ObjectInfo:
+    with _open_store(path, "find") as store:
+        if not split_path(path)[1]:
+            raise FileNotFoundError
+        return store.get_info(path)
 
 
 def _list_pages(prefix: str, start_key: str, delimiter: str) -> Iterator[ListingPage]:
     with _open_store(prefix, "list", requires_bucket=True) as store:
-        yield from store.list_pages(*_split_path(prefix), start_key, delimiter)
+        yield from store.list_pages(*split_path(prefix), start_key, delimiter)
 
 
 def _group_by_bucket(paths: Iterable[str]) -> Iterator[list[str]]:
@@ -160,30 +220,42 @@ def _group_by_bucket(paths: Iterable[str]) -> Iterator[list[str]]:
     return (list(group) for _, group in groupby(sorted(paths), lambda path: path.split("/")[:3]))
 
 
-def _split_path(path: str) -> tuple[str, str]:
-    bucket, _, key = path.partition("://")[2].partition("/")
-    return bucket, key
-
-
 @contextmanager
 def _open_store(path: str, verb: str, requires_bucket: bool = False) -> Iterator[GcsStore | S3Store]:
     """Yield the process's client for `path`, and convert its errors."""
-    if (scheme := path.partition("://")[0]) not in STORE_TYPES:
+    scheme = path.partition("://")[0]
+    if scheme not in STORE_TYPES:
         raise FaceworthError(f"{path}: only gs:// and s3:// are supported; mount other storage as a directory")
+    error_types: tuple[type[Exception], ...] = _COMMON_ERROR_TYPES
     try:
         with _creation_lock:
             store = _create_store(scheme, get_storage_options(), os.getpid())
+        error_types += store.error_types
         yield store
     except ImportError:
         raise FaceworthError(f"{scheme}:// paths require faceworth's {STORE_TYPES[scheme].extra} extra") from None
     except FileNotFoundError:
         if requires_bucket:
-            raise StorageError(f"cannot {verb} {path}: there is no bucket {_split_path(path)[0]}") from None
+            raise StorageError(f"cannot {verb} {path}: there is no bucket {split_path(path)[0]}") from None
         raise FileNotFoundError(errno.ENOENT, "no such file", path) from None
-    except Exception as error:  # Each client has its own exception types.
-        is_denied = isinstance(error, PermissionError) or any(s in str(error) for s in ("Forbidden", "credentials"))
-        remedy = "Check the credentials" if is_denied else "Rerun to resume when the storage is available"
-        raise StorageError(f"cannot {verb} {path}: {' '.join(str(error).split())[:300]}. {remedy}") from error
+    except error_types as error:
+        raise _convert_error(error, f"cannot {verb} {path}", scheme) from error
+
+
+def _convert_error(error: Exception, summary: str, scheme: str) -> StorageError:
+    """Return the error of a failed request, with its remedy."""
+    cause = " ".join(str(error).split())[:_MAX_CAUSE_LENGTH].rstrip(".")
+    payment_remedy = f"set {_REQUESTER_PAYS_SETTINGS[scheme]} in the environment to accept its charges"
+    if "requester pays" in cause.lower():
+        return StorageError(f"{summary}: it is in a requester-pays bucket; {payment_remedy}")
+    if isinstance(error, PermissionError):  # S3 does not say that a bucket is requester-pays.
+        return AccessDeniedError(f"{summary}: {cause}. {_DENIAL_REMEDY}. For a requester-pays bucket, {payment_remedy}")
+    if cause.startswith("Forbidden"):
+        return AccessDeniedError(f"{summary}: {cause}. {_DENIAL_REMEDY}")
+    remedy = (
+        "Check the credentials" if "credentials" in cause.lower() else "Rerun to resume when the storage is available"
+    )
+    return StorageError(f"{summary}: {cause}. {remedy}")
 
 
 @lru_cache(4)

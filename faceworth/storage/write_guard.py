@@ -28,7 +28,7 @@ class OutputKind(Enum):
     QUALITY_MODEL = rb"(?s)\A.{0,8}faceworth train"
     REPORT = rb"<title>faceworth: "
     CONTACT_SHEET = rb"<title>Selected references</title>"
-    FIGURE = rb"<dc:title>faceworth</dc:title>|/Creator \(faceworth\)"
+    FIGURE = rb"<dc:title>faceworth</dc:title>|/Creator \(faceworth\)|tEXtCreator\x00faceworth"
 
 
 def validate_output_file(path: str, option: str, kind: OutputKind | None, run: Run | None = None) -> None:
@@ -65,8 +65,10 @@ def validate_outside_runs(path: str, option: str) -> None:
 
 
 def has_signature(path: str, kind: OutputKind) -> bool:
-    if not (size := filesystem.parse_file_size(filesystem.get_change_token(path))):
+    """Return whether `path` is an earlier output of `kind`."""
+    if not filesystem.is_file(path):
         return False
+    size = filesystem.get_file_size(path)
     ends = (filesystem.read_bytes(path, start, _SIGNATURE_BYTES) for start in (0, max(size - _SIGNATURE_BYTES, 0)))
     return bool(re.search(kind.value, b"".join(ends)))
 

@@ -1,7 +1,7 @@
 """From rows of labels back to the aligned crops that they describe."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ from PIL import Image
 from faceworth.imaging.crops import decode_aligned_crop
 from faceworth.imaging.decode import ImageDecodeError
 from faceworth.imaging.variants import Recipe, decode_variant_crop
-from faceworth.readers.images import read_images
+from faceworth.readers import images
 from faceworth.schemas.columns import MEASURES, UNTRAINABLE_FLAGS, VARIANT_COLUMNS, cast_to_schema, create_labels_schema
 from faceworth.schemas.errors import ChangedImageError, FaceworthError
 from faceworth.schemas.fingerprints import compute_digest
@@ -19,6 +19,8 @@ from faceworth.schemas.options import PathLike
 from faceworth.scoring.label_columns import format_digests
 from faceworth.storage.labels import has_flag, has_value, read_run, validate_split
 from faceworth.storage.run_reader import iter_labels_with_digests
+
+type ImageReader = Callable[[Sequence[str]], Iterator[bytes | str | int]]
 
 _TRAINING_COLUMNS = (
     *("dataset", "sample_id", "uri", "subject", "role", "status"),
@@ -54,7 +56,7 @@ def _select_training_rows(labels: pa.Table, keep_wrong_subject: bool, no_face_as
     )
 
 
-def read_crops(labels: pa.Table) -> Iterator[np.ndarray]:
+def read_crops(labels: pa.Table, read_images: ImageReader = images.read_images) -> Iterator[np.ndarray]:
     """Yield each row's ArcFace-aligned RGB crop, or its resized image if no face was detected.
 
     Raises:

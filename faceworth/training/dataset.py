@@ -8,6 +8,7 @@ import pyarrow as pa
 import torch
 from PIL import Image
 
+from faceworth.readers.extraction_cache import ExtractionCache
 from faceworth.schemas.options import PathLike
 from faceworth.scoring.utility import compute_band_indices
 from faceworth.training.crops import iter_training_rows, read_crops
@@ -15,6 +16,8 @@ from faceworth.training.crops import iter_training_rows, read_crops
 
 class FaceDataset(torch.utils.data.Dataset):
     """(crop, label) for each labelled probe. A crop is a float32 RGB tensor of 3 x 112 x 112 in [0, 1].
+
+    Images in Parquet files and gzipped tar files are extracted to the temporary directory as they are needed.
 
     Args:
         out: The run's output directory.
@@ -41,13 +44,14 @@ class FaceDataset(torch.utils.data.Dataset):
     ) -> None:
         self.rows = pa.concat_tables(iter_training_rows(out, split, keep_wrong_subject, no_face_as_zero))
         self._transform = transform
+        self._extraction_cache = ExtractionCache()
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, index: int) -> tuple[Any, float]:
         row = self.rows.slice(range(len(self))[index], 1)
-        (crop,) = read_crops(row)
+        (crop,) = read_crops(row, self._extraction_cache.read_images)
         label = float(row["label"][0].as_py())
         if self._transform:
             return self._transform(Image.fromarray(crop)), label

@@ -35,6 +35,13 @@ def test_shards_give_the_labels_of_the_directory(dataset, suffix, get_inputs):
     assert len(list(faceworth.FaceDataset(dataset.directory / "from shards"))) == 24
 
 
+def test_exported_shards_have_the_subjects_of_their_run(dataset):
+    probes = [row for row in dataset.label().values() if row["role"] == "probe"]
+    faceworth.export(dataset.output_directory, "webdataset", dataset.directory / "export")
+    rows = dataset.list_samples(dataset.directory / "export", dataset.directory / "again")
+    assert sorted(row["subject"] for row in rows.values()) == sorted(row["subject"] for row in probes)
+
+
 def test_truncated_shard_is_an_error(dataset):
     shard = write_shards(dataset, ".tar") / "faces-002.tar"
     shard.write_bytes(shard.read_bytes()[:4096])

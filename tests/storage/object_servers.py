@@ -1,11 +1,14 @@
 """S3 and GCS servers on loopback, which record their requests and fail those that a test chooses."""
 
+import gzip
+import json
 import logging
+import re
 import threading
 import uuid
 from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import boto3
 from gcp_storage_emulator import server as gcs_server
@@ -18,11 +21,23 @@ SECRET = "a-secret-that-must-not-leak"
 
 
 class Bucket:
-    """`should_fail(method, path)` decides which requests get a 500."""
+    """`should_fail(method, path)` decides which requests get a 500, and `should_deny` which get a 403.
+
+    Only GCS has `encoded_objects`: the gzip stream of each key that is stored with `Content-Encoding: gzip`.
+    """
 
     def __init__(self, scheme):
         self.name, self.requests, self.should_fail = uuid.uuid4().hex, [], lambda method, path: False
         self.url, self.beam_options = f"{scheme}://{self.name}", []
+        self.should_deny = lambda method, path: False
+        self.is_requester_pays = False
+        self.encoded_objects = {}
+        self.is_transcoding = False  # The service decompresses, and ignores ranges, unless `no-transform` is set.
+
+    def forbid_listing(self, existing_keys):
+        """As both services do without that permission, deny listings and every request for a missing key."""
+        suffixes = tuple(f"/{key}" for key in existing_keys)
+        self.should_deny = lambda method, path: not path.endswith(suffixes)
 
     def record_request(self, method, path):
         self.requests.append((method, path))
@@ -39,7 +54,13 @@ def serve_s3(monkeypatch):
     bucket, moto = Bucket("s3"), DomainDispatcherApplication(create_backend_app)
 
     def handle_request(environment, respond):
-        if bucket.record_request(environment["REQUEST_METHOD"], environment["PATH_INFO"]):
+        request = environment["REQUEST_METHOD"], environment["PATH_INFO"]
+        is_unpaid = bucket.is_requester_pays and environment.get("HTTP_X_AMZ_REQUEST_PAYER") != "requester"
+        if is_unpaid or bucket.should_deny(*request):
+            body = b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
+            respond("403 Forbidden", [("Content-Length", str(len(body)))])
+            return [] if request[0] == "HEAD" else [body]
+        if bucket.record_request(*request):
             respond("500 Internal Server Error", [("Content-Length", "0")])
             return []
         return moto(environment, respond)
@@ -67,11 +88,49 @@ def serve_gcs(monkeypatch):
             super().__init__(storage, *args)
 
         def parse_request(self):
-            if is_parsed := super().parse_request():
-                if bucket.record_request(self.command, unquote(urlsplit(self.path).path)):
-                    return self.send_error(500)
-                self.is_locked = lock.acquire()  # The emulator's storage is not thread-safe.
-            return is_parsed
+            if not super().parse_request():
+                return False
+            url = urlsplit(self.path)
+            path = unquote(url.path)
+            query = parse_qs(url.query)
+            encoded_data = bucket.encoded_objects.get(path.partition("/o/")[2])
+            if bucket.record_request(self.command, path):
+                return self.send_error(500)
+            if bucket.should_deny(self.command, path):
+                return self.send_api_error(403, "The caller does not have access to the object, or it may not exist.")
+            if bucket.is_requester_pays and "userProject" not in query:
+                return self.send_api_error(400, "Bucket is a requester pays bucket but no user project provided.")
+            if encoded_data:
+                return self.send_encoded_object(encoded_data, query)
+            self.is_locked = lock.acquire()  # The emulator's storage is not thread-safe.
+            return True
+
+        def send_encoded_object(self, data, query):
+            if query.get("alt") != ["media"]:
+                item = {"size": str(len(data)), "updated": "2027-01-01T00:00:00Z", "contentEncoding": "gzip"}
+                return self.send_body(200, json.dumps(item).encode())
+            if bucket.is_transcoding:
+                return self.send_body(200, gzip.decompress(data))
+            headers = {"Content-Encoding": "gzip"}
+            span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+            if not span:
+                return self.send_body(200, data, headers)
+            start = int(span[1])
+            part = data[start : int(span[2] or len(data)) + 1]
+            if not part:
+                return self.send_api_error(416, "Request range not satisfiable")
+            headers["Content-Range"] = f"bytes {start}-{start + len(part) - 1}/{len(data)}"
+            return self.send_body(206, part, headers)
+
+        def send_api_error(self, status, message):
+            self.send_body(status, json.dumps({"error": {"code": status, "message": message}}).encode())
+
+        def send_body(self, status, body, headers=None):
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), "Connection": "close", **(headers or {})}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)
 
         def finish(self):
             if getattr(self, "is_locked", False):
