@@ -12,8 +12,13 @@ from faceworth.schemas.options import Options, RunnerName
 
 
 class Runner(Protocol):
+    """Where a job's graph runs."""
+
     def validate_options(self, options: Options) -> Options:
         """Return `options`, completed for this runner, or raise FaceworthError. Nothing is written."""
+
+    def validate_job(self, job: Job) -> None:
+        """Raise FaceworthError if the workers evidently cannot read the inputs of `job`. Nothing is written."""
 
     def create_pipeline(self, job: Job) -> AbstractContextManager[beam.Pipeline]:
         """Yield an empty pipeline. Its servers and staged files exist until the context exits."""
@@ -23,7 +28,7 @@ class Runner(Protocol):
 
 
 def create_runner(name: RunnerName, beam_arguments: Sequence[str]) -> Runner:
-    """Also applies the storage options among `beam_arguments` to this process, as `beam.Pipeline` does."""
+    """Return the runner, and apply the storage options among `beam_arguments` to this process, as Beam does."""
     beam_options = parse_beam_options(beam_arguments, name)
     beam.io.filesystems.FileSystems.set_options(beam_options)
     match name:

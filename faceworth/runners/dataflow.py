@@ -41,6 +41,7 @@ class DataflowRunner:
     beam_options: PipelineOptions
 
     def validate_options(self, options: Options) -> Options:
+        """Check the cloud options and the paths, and return `options` with the GPU as Dataflow takes it."""
         cloud = self.beam_options.view_as(GoogleCloudOptions)
         missing = [f"--{name}" for name in ("project", "region", "temp_location") if not getattr(cloud, name)]
         if missing:
@@ -52,9 +53,14 @@ class DataflowRunner:
         self._worker_storage.validate_options(options)
         return self._configure_workers(options)
 
+    def validate_job(self, job: Job) -> None:
+        """Check that the workers can read the images that the manifests of `job` begin with."""
+        self._worker_storage.validate_manifests(job)
+
     @contextmanager
     def create_pipeline(self, job: Job) -> Iterator[beam.Pipeline]:
-        self._worker_storage.validate_manifests(job)
+        """Yield a pipeline that installs this faceworth on its workers, unless they have their own image."""
+        self.validate_job(job)
         setup = self.beam_options.view_as(SetupOptions)
         set_defaults(self.beam_options.view_as(GoogleCloudOptions), job_name=f"faceworth-{job.id}")
         set_defaults(setup, sdk_location="container")
@@ -70,6 +76,7 @@ class DataflowRunner:
             yield pipeline
 
     def run_pipeline(self, pipeline: beam.Pipeline) -> bool:
+        """Submit `pipeline` and wait for it. Return False after Beam's --dry_run."""
         from google.api_core.exceptions import GoogleAPICallError
 
         try:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from itertools import islice
 
-from faceworth.readers.inputs import split_inputs
+from faceworth.readers.inputs import list_shards
 from faceworth.readers.listing import SampleLister
 from faceworth.schemas.errors import FaceworthError
-from faceworth.schemas.job import Job, PathRange
+from faceworth.schemas.job import InputSplit, Job, PathRange
 from faceworth.schemas.options import Options
 from faceworth.storage import filesystem
 
@@ -35,16 +36,13 @@ class WorkerStorage:
 
     def validate_manifests(self, job: Job) -> None:
         """Check the images in the first rows of each manifest, which may be on other storage than the manifest."""
-        if not any(source.kind == "manifest" for source in job.inputs):
-            return
         lister = SampleLister(job)
-        splits = {split.source: split for split in split_inputs(job) if split.source.kind == "manifest"}
-        for split in splits.values():
-            samples = next(lister.list_samples(split, PathRange()))
-            uris = samples["uri"].drop_null().to_pylist()
-            examples_by_bucket = {tuple(uri.split("/")[:3]): uri for uri in uris}
-            for uri in examples_by_bucket.values():
-                self._validate_path(uri)
+        for source in job.inputs:
+            if source.kind == "manifest":
+                tables = lister.list_samples(InputSplit(0, source, list_shards(source)[0]), PathRange())
+                for samples in islice(tables, 1):
+                    for uri in samples["uri"].drop_null().to_pylist():
+                        self._validate_path(uri)
 
     def _validate_path(self, path: str) -> None:
         if not filesystem.is_remote(path) and not self.reads_local_files:

@@ -26,7 +26,7 @@ class FlinkRunner:
     beam_options: PipelineOptions
 
     def validate_options(self, options: Options) -> Options:
-        """Also reads the Flink version and the default parallelism from the cluster."""
+        """Return `options`, and read the Flink version and the default parallelism from the cluster."""
         flink = self.beam_options.view_as(FlinkRunnerOptions)
         if flink.flink_submit_uber_jar:
             raise FaceworthError("remove --flink_submit_uber_jar: with it, Beam cannot monitor a job on Flink 2")
@@ -49,8 +49,12 @@ class FlinkRunner:
         set_defaults(flink, flink_version=version, parallelism=slot_count)
         return options
 
+    def validate_job(self, job: Job) -> None:
+        """Accept `job`, because the launcher cannot know the workers' file systems."""
+
     @contextmanager
     def create_pipeline(self, job: Job) -> Iterator[beam.Pipeline]:
+        """Yield a pipeline, with a job server and, for the embedded cluster, a pool of workers."""
         flink = self.beam_options.view_as(FlinkRunnerOptions)
         portable = self.beam_options.view_as(PortableOptions)
         url = self._get_cluster_url()
@@ -72,6 +76,7 @@ class FlinkRunner:
             yield beam.Pipeline(flink_runner.FlinkRunner(), self.beam_options)
 
     def run_pipeline(self, pipeline: beam.Pipeline) -> bool:
+        """Submit `pipeline` and wait for it."""
         wait_for_job(pipeline.run(), "Flink")
         return True
 

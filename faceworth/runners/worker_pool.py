@@ -29,6 +29,7 @@ def start_worker_pool(address: str) -> tuple[grpc.Server, int]:
 
 
 def main() -> None:
+    """Serve workers until the process is terminated."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("address", nargs="?", default=DEFAULT_ADDRESS)
     arguments, beam_options = parser.parse_known_args()

@@ -33,16 +33,13 @@ class ObjectInfo:
 
 
 class GcsStore:
-    """Google Cloud Storage. `error_types` are its client's exceptions for a failed request."""
+    """Google Cloud Storage."""
 
     extra = "gcp"
 
     def __init__(self, options: PipelineOptions) -> None:
-        from aiohttp import ClientError
         from apache_beam.internal.gcp import auth
         from gcsfs.core import GCSFileSystem  # The package's default class also opens a gRPC channel.
-        from gcsfs.retry import ChecksumError, HttpError
-        from google.auth.exceptions import GoogleAuthError
 
         cloud = options.view_as(GoogleCloudOptions)
         is_anonymous = cloud.no_auth or "STORAGE_EMULATOR_HOST" in os.environ  # As in Google's own clients
@@ -53,7 +50,15 @@ class GcsStore:
         )
         self.client = create_client()
         self._range_client = create_client(session_kwargs={"auto_decompress": False})  # A part of a gzip stream
-        self.error_types = (ClientError, ChecksumError, HttpError, GoogleAuthError)
+
+    @staticmethod
+    def get_error_types() -> tuple[type[Exception], ...]:
+        """Return the client's own exceptions for a failed request."""
+        from aiohttp import ClientError
+        from gcsfs.retry import ChecksumError, HttpError
+        from google.auth.exceptions import GoogleAuthError
+
+        return ClientError, ChecksumError, HttpError, GoogleAuthError
 
     def get_info(self, path: str) -> ObjectInfo:
         """Request an object's metadata."""
@@ -103,14 +108,11 @@ class GcsStore:
 
 
 class S3Store:
-    """Amazon S3 and compatible servers. `error_types` are its client's exceptions for a failed request."""
+    """Amazon S3 and compatible servers."""
 
     extra = "aws"
 
     def __init__(self, options: PipelineOptions) -> None:
-        from aiohttp import ClientError
-        from botocore import exceptions
-        from botocore.parsers import ResponseParserError
         from s3fs import S3FileSystem
 
         s3 = options.view_as(S3Options)
@@ -127,7 +129,15 @@ class S3Store:
             use_listings_cache=False,
             skip_instance_cache=True,
         )
-        self.error_types = (ClientError, exceptions.BotoCoreError, exceptions.ClientError, ResponseParserError)
+
+    @staticmethod
+    def get_error_types() -> tuple[type[Exception], ...]:
+        """Return the client's own exceptions for a failed request."""
+        from aiohttp import ClientError
+        from botocore import exceptions
+        from botocore.parsers import ResponseParserError
+
+        return ClientError, exceptions.BotoCoreError, exceptions.ClientError, ResponseParserError
 
     def get_info(self, path: str) -> ObjectInfo:
         """Request an object's metadata."""

@@ -62,6 +62,7 @@ def lock_output_directory(directory: str, job_id: str) -> Iterator[None]:
 
 
 def write_owner(directory: str, job_id: str) -> None:
+    """Record `job_id` as the only job that may publish in `directory`."""
     filesystem.write_bytes(f"{directory}/{OWNER_FILE}", job_id.encode())
 
 

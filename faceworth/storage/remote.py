@@ -226,11 +226,9 @@ def _open_store(path: str, verb: str, requires_bucket: bool = False) -> Iterator
     scheme = path.partition("://")[0]
     if scheme not in STORE_TYPES:
         raise FaceworthError(f"{path}: only gs:// and s3:// are supported; mount other storage as a directory")
-    error_types: tuple[type[Exception], ...] = _COMMON_ERROR_TYPES
     try:
         with _creation_lock:
             store = _create_store(scheme, get_storage_options(), os.getpid())
-        error_types += store.error_types
         yield store
     except ImportError:
         raise FaceworthError(f"{scheme}:// paths require faceworth's {STORE_TYPES[scheme].extra} extra") from None
@@ -238,7 +236,7 @@ def _open_store(path: str, verb: str, requires_bucket: bool = False) -> Iterator
         if requires_bucket:
             raise StorageError(f"cannot {verb} {path}: there is no bucket {split_path(path)[0]}") from None
         raise FileNotFoundError(errno.ENOENT, "no such file", path) from None
-    except error_types as error:
+    except _COMMON_ERROR_TYPES + STORE_TYPES[scheme].get_error_types() as error:
         raise _convert_error(error, f"cannot {verb} {path}", scheme) from error
 
 

@@ -74,6 +74,7 @@ def has_signature(path: str, kind: OutputKind) -> bool:
 
 
 def resolve_links(path: str) -> str:
+    """Return the canonical form of `path`, for comparing it with another."""
     if filesystem.is_remote(path):
         scheme, _, location = path.partition("://")
         return f"{scheme}://{posixpath.normpath(location)}"
