@@ -80,7 +80,9 @@ def _is_published(job: Job, fingerprint: str, partition_count: int) -> bool:
 
 def _select_config(job: Job, partitions: Sequence[Partition], image_count: int) -> InferenceConfig:
     """Keep the published run's configuration if nothing remains to embed in it, without inspecting the hardware."""
-    if (run := find_run(job.output_directory)) and (config := get_published_config(job.options, run)):
+    run = find_run(job.output_directory)
+    config = get_published_config(job.options, run) if run else None
+    if config:
         store = EmbeddingStore(job.output_directory, get_table_names(config, job))
         block_names = {block.name for partition in partitions for block in partition.blocks}
         if all(block_names <= store.list_blocks(table) for table in store.table_names):

@@ -14,8 +14,10 @@ from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job, Partition
 from faceworth.storage.work_directory import WorkFile, open_work_directory
 
-_SAMPLE_SIZE, _MAX_SAMPLED_PARTITIONS = 12, 32
-_MIN_SIDE, _MIN_FACE_COUNT = 32, 3  # With less, the detector gives no evidence.
+_SAMPLE_SIZE = 12  # Of each data set: enough for a median, and a second of detection
+_MAX_SAMPLED_PARTITIONS = 32
+_MIN_SIDE = 32  # Pixels. In a smaller image the detector finds no face.
+_MIN_FACE_COUNT = 3  # The median of fewer is no evidence.
 _MAX_MISALIGNMENT = 6.0  # Pixels. The median is about 2 for aligned crops, and over 11 for a detector's boxes.
 
 
@@ -33,7 +35,9 @@ def validate_alignment(job: Job, partitions: Sequence[Partition]) -> list[str]:
     notes = []
     for dataset, uris in uris_by_dataset.items():
         images = _read_sizes(_sample_evenly(uris, _SAMPLE_SIZE))
-        if images := [item for item in images if job.detector.kind == "none" or item[1] == (ALIGNED_SIDE,) * 2]:
+        if job.detector.kind != "none":
+            images = [(data, size) for data, size in images if size == (ALIGNED_SIDE, ALIGNED_SIDE)]
+        if images:
             notes.append(f"{dataset}: its crops are taken as aligned, without detection")
             if job.options.aligned == "auto":
                 _validate_crops(job, dataset, images)
@@ -65,7 +69,10 @@ def _validate_crops(job: Job, dataset: str, images: Iterable[tuple[bytes, tuple[
         with suppress(ImageDecodeError):
             crops += [decode_aligned_crop(data, None)] if min(size) >= _MIN_SIDE else []
     distances = measure_misalignments(crops) if crops else np.zeros(0)
-    if len(distances) >= _MIN_FACE_COUNT and (median := np.median(distances)) > _MAX_MISALIGNMENT:
+    if len(distances) < _MIN_FACE_COUNT:
+        return
+    median = np.median(distances)
+    if median > _MAX_MISALIGNMENT:
         remedy = "remove --detector none" if job.options.detector == "none" else "pass --aligned no"
         raise FaceworthError(
             f"the images of {dataset} are not aligned as ArcFace's crops are: their landmarks are {median:.0f} of "

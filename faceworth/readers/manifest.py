@@ -150,7 +150,8 @@ def resolve_uri(base_directory: str, uri: str) -> str:
 
 
 def _require_strings(batch: TableBatch, name: str) -> list[str]:
-    if (values := batch.get_strings(name)) is None:
+    values = batch.get_strings(name)
+    if values is None:
         raise batch.create_error(0, f"there is no {name}")
     if "" in values:
         raise batch.create_error(values.index(""), f"the {name} is empty")

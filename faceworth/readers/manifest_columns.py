@@ -24,7 +24,8 @@ _SUBJECT_NAMES = (
     ("label", "class", "class_id", "cls"),
 )
 _RESERVED_COLUMNS = ("subject", "uri", "sample_id", "role", "box", "landmarks")
-_MIN_VECTOR_LENGTH, _MIN_VECTOR_COLUMNS = 16, 32
+_MIN_VECTOR_LENGTH = 16  # More numbers than a box with five landmarks has
+_MIN_VECTOR_COLUMNS = 32  # Numbered columns with one stem: fewer may be landmarks or attributes.
 # Many numbers, or a long run of Base64, hexadecimal or escaped bytes
 _VECTOR_TEXT = (
     rf"(?:[-+]?\.?\d[\d.eE+-]*[^\w.+-]+(?:np\.\w+\()?){{{_MIN_VECTOR_LENGTH - 1}}}[-+]?\.?\d"
@@ -33,6 +34,7 @@ _VECTOR_TEXT = (
 
 
 def is_manifest_header(names: Collection[str], options: Options) -> bool:
+    """Return whether the normalised `names` include the columns that a manifest needs."""
     has_samples = _has_embeddings(names) or any(name in names for group in _URI_NAMES for name in group)
     groups = _get_subject_names(options)
     return has_samples and (not options.needs_subject_column or any(n in names for group in groups for n in group))
@@ -53,6 +55,7 @@ def find_aliases(source_name: str, names: Collection[str], options: Options) -> 
 
 
 def rename_aliases(table: pa.Table, aliases: dict[str, str]) -> pa.Table:
+    """Rename the `aliases`. A column that already has one of their new names gets the prefix `input_`."""
     displaced = {
         name: f"input_{name}" for name in table.column_names if normalize_column_name(name) in aliases.values()
     }
@@ -100,7 +103,8 @@ def _find_name(
     source_name: str, names: Collection[str], groups: tuple[tuple[str, ...], ...], remedy: str
 ) -> str | None:
     for group in groups:
-        if len(matches := [name for name in group if name in names]) > 1:
+        matches = [name for name in group if name in names]
+        if len(matches) > 1:
             raise FaceworthError(f"{source_name} has both {matches[0]} and {matches[1]}; {remedy}")
         if matches:
             return matches[0]

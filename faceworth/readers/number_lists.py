@@ -13,8 +13,10 @@ from faceworth.schemas.limits import MAX_EMBEDDING_DIMENSION
 
 LANDMARK_COLUMNS = tuple(f"p{point}{axis}" for point in range(1, 6) for axis in "xy")
 _COORDINATE_COLUMNS = {"box": ("x1", "y1", "x2", "y2"), "landmarks": LANDMARK_COLUMNS}
-_MIN_EXTENT, _MAX_COORDINATE = 1.5, 1e6  # Pixels. Coordinates in [0, 1] have a smaller extent.
-_MIN_TEMPLATE_FIT, _MIN_FIT_GAIN = 0.7, 0.1  # A frontal face fits the template with 0.99, and a profile with 0.8.
+_MIN_EXTENT = 1.5  # Pixels. Coordinates in [0, 1] have a smaller extent.
+_MAX_COORDINATE = 1e6  # Pixels. No image that can be decoded is as wide.
+_MIN_TEMPLATE_FIT = 0.7  # A frontal face fits the template with 0.99, and a profile with 0.8.
+_MIN_FIT_GAIN = 0.1  # Another order of the landmarks must fit clearly better to be named.
 # The indices that would restore the expected order
 _OTHER_LANDMARK_ORDERS = {
     "x1 to x5 and then y1 to y5": [0, 5, 1, 6, 2, 7, 3, 8, 4, 9],
@@ -32,7 +34,8 @@ type RowErrors = dict[int, str]
 def parse_points(batch: TableBatch, name: str) -> tuple[pa.Array, RowErrors]:
     """Read the list column `box` or `landmarks`, or else one column for each coordinate. An invalid row is null."""
     axes = _COORDINATE_COLUMNS[name]
-    column, coordinates = batch.get_column(name), [batch.get_strings(axis) for axis in axes]
+    column = batch.get_column(name)
+    coordinates = [batch.get_strings(axis) for axis in axes]
     if column is None and all(coordinates):
         column = pa.chunked_array([[" ".join(row).replace(",", ".") for row in zip(*coordinates, strict=True)]])
     if column is None:
@@ -51,7 +54,9 @@ def parse_points(batch: TableBatch, name: str) -> tuple[pa.Array, RowErrors]:
 
 
 def parse_embeddings(batch: TableBatch, name: str) -> pa.Array:
-    if (column := batch.get_column(name)) is None:
+    """Read the column `name` as lists of one length. Raises FaceworthError for the first invalid row."""
+    column = batch.get_column(name)
+    if column is None:
         raise batch.create_error(0, f"there is no column {name}")
     lists, errors = _parse_lists(batch, name, column)
     dimension = (pc.mode(pc.list_value_length(lists)).to_pylist() or [{"mode": 1}])[0]["mode"]
@@ -68,7 +73,8 @@ def parse_embeddings(batch: TableBatch, name: str) -> pa.Array:
 
 def _parse_lists(batch: TableBatch, name: str, column: pa.ChunkedArray, length: int = 0) -> tuple[pa.Array, RowErrors]:
     """Convert a column of lists, or of text such as `[1, 2]` or `1 2`. `length` is that of each list, if known."""
-    column, errors = column.combine_chunks(), {}
+    column = column.combine_chunks()
+    errors = {}
     if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
         lists = []
         for index, cell in enumerate(column.to_pylist()):
@@ -105,7 +111,8 @@ def _convert_to_matrix(name: str, lists: pa.Array, length: int, errors: RowError
         errors[index] = f"{name} has {lengths[index]} values, expected {length}"
     row_indices = np.flatnonzero(lengths == length)
     values = np.asarray((lists.take(row_indices) if errors else lists).flatten()).reshape(len(row_indices), length)
-    if not (is_finite := np.isfinite(values).all(axis=1)).all():
+    is_finite = np.isfinite(values).all(axis=1)
+    if not is_finite.all():
         errors |= dict.fromkeys(row_indices[~is_finite].tolist(), f"{name} contains NaN or infinity")
         return values[is_finite], row_indices[is_finite]
     return values, row_indices
@@ -126,6 +133,8 @@ def _find_order_errors(landmarks: np.ndarray, row_indices: np.ndarray) -> RowErr
 
 def _compute_template_fit(landmarks: np.ndarray) -> np.ndarray:
     """Return the Procrustes correlation with the alignment template, which ignores position, scale and rotation."""
-    points, template = landmarks.reshape(-1, 5, 2) @ [1, 1j], TEMPLATE @ [1, 1j]
-    points, template = points - points.mean(axis=1, keepdims=True), template - template.mean()
+    points = landmarks.reshape(-1, 5, 2) @ [1, 1j]
+    points -= points.mean(axis=1, keepdims=True)
+    template = TEMPLATE @ [1, 1j]
+    template -= template.mean()
     return np.abs(points @ template.conj()) / (np.linalg.norm(points, axis=1) * np.linalg.norm(template) + 1e-9)

@@ -65,7 +65,7 @@ def _match_globs(globs: list[str], sample_ids: list[str]) -> np.ndarray:
 def match_subjects(pattern: str, sample_ids: list[str], source: Input) -> list[str]:
     """Return the first group of `pattern` in each id. Raises FaceworthError for the first id without one."""
     search = re.compile(normalize_text(pattern)).search
-    subjects = [(match[1] or "") if (match := search(sample_id)) else "" for sample_id in sample_ids]
+    subjects = [(match[1] or "") if match else "" for match in map(search, sample_ids)]
     if "" in subjects:
         raise FaceworthError(f"--subject '{pattern}' does not match {sample_ids[subjects.index('')]} in {source.path}")
     return subjects

@@ -50,7 +50,8 @@ class TableBatch:
 
     def get_strings(self, *names: str) -> list[str] | None:
         """Return `get_column(*names)` as stripped strings, which are empty for nulls."""
-        if (column := self.get_column(*names)) is None:
+        column = self.get_column(*names)
+        if column is None:
             return None
         try:
             return [(value or "").strip() for value in column.cast(pa.string()).to_pylist()]

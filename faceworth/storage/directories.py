@@ -63,6 +63,7 @@ def walk_files(
 
 
 def list_files(directory: str) -> list[str]:
+    """Return the relative paths that `walk_files` yields."""
     return [name for name, _ in walk_files(directory)]
 
 
@@ -116,6 +117,7 @@ def find_spelling(path: str) -> str:
 
 
 def is_hidden(name: str) -> bool:
+    """Return whether a file or directory of this name is hidden, or belongs to an operating system."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
 
 

@@ -20,6 +20,7 @@ from faceworth.storage.work_directory import WorkDirectory, get_work_directory
 
 
 def get_given_table_names(job: Job) -> dict[str, str]:
+    """Return the directory in the store of the faces and of each comparator's given embeddings."""
     names = job.comparator_names
     return {FACE_TABLE: f"faces-given-{compute_fingerprint(names)}", **{name: f"{name}-given" for name in names}}
 
@@ -38,7 +39,8 @@ def import_partition(job: Job, partition_name: str, samples: pa.Table, path: str
 def delete_unpublished_blocks(job: Job, partitions: Iterable[Partition]) -> None:
     """Undo the import of a rejected input, except for the blocks that the published run also has."""
     names = {block.name for partition in partitions for block in partition.blocks}
-    store, published = EmbeddingStore(job.output_directory, get_given_table_names(job)), []
+    store = EmbeddingStore(job.output_directory, get_given_table_names(job))
+    published = []
     with suppress(FileNotFoundError, ValueError):
         if run := find_run(job.output_directory):
             published = WorkDirectory(get_work_directory(job.output_directory, run.id)).read_partitions()
@@ -69,11 +71,13 @@ def _convert_to_unit_matrix(lists: pa.ChunkedArray, comparator_name: str) -> tup
     dimensions = pc.unique(pc.list_value_length(lists)).drop_null().to_pylist()
     if len(dimensions) > 1:
         raise create_dimension_error(comparator_name, dimensions[0], dimensions[1])
-    matrix, offset = np.zeros((len(lists), sum(dimensions)), np.float32), 0
+    matrix = np.zeros((len(lists), sum(dimensions)), np.float32)
+    offset = 0
     norms = np.full(len(lists), np.nan)
     for chunk in lists.chunks:
         values = np.asarray(chunk.flatten()).reshape(len(chunk) - chunk.null_count, matrix.shape[1])
         rows = offset + np.flatnonzero(chunk.is_valid())
-        matrix[rows], norms[rows] = l2_normalize(values), np.sqrt(np.einsum("ij,ij->i", values, values))
+        matrix[rows] = l2_normalize(values)
+        norms[rows] = np.sqrt(np.einsum("ij,ij->i", values, values))
         offset += len(chunk)
     return matrix, norms

@@ -13,10 +13,12 @@ import xxhash
 from faceworth.schemas.errors import CorruptFileError
 from faceworth.storage import filesystem
 
-_MARKER, _ZERO_CHECKSUM = b"faceworth-xxh3:", b"0" * 16
+_MARKER = b"faceworth-xxh3:"
+_ZERO_CHECKSUM = b"0" * 16
 
 
 def write_table(path: str, table: pa.Table, private: bool = False, **parquet_options: Any) -> None:
+    """Write `table` atomically, with its checksum. With `private`, only its owner can read the file."""
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(sink, table.schema, **{"compression": "zstd", **parquet_options}) as writer:
         writer.write_table(table)
@@ -28,7 +30,7 @@ def write_table(path: str, table: pa.Table, private: bool = False, **parquet_opt
 
 
 def read_table(path: str, columns: list[str] | None = None) -> pa.Table:
-    """Raises CorruptFileError if the file differs from the one that was written."""
+    """Read `columns`, or all. Raises CorruptFileError if the file differs from the one that was written."""
     data = filesystem.read_bytes(path)
     try:
         if _has_valid_checksum(memoryview(data)):
@@ -39,6 +41,7 @@ def read_table(path: str, columns: list[str] | None = None) -> pa.Table:
 
 
 def create_corruption_error(path: str) -> CorruptFileError:
+    """Return the error for a corrupt file of a run, with its remedy."""
     return CorruptFileError(f"{path} is corrupt; delete it and rerun `faceworth label` to recompute it")
 
 
@@ -59,9 +62,11 @@ def _find_checksum(data: memoryview) -> int:
 
 
 def _has_valid_checksum(data: memoryview) -> bool:
-    if not (offset := _find_checksum(data)):
+    offset = _find_checksum(data)
+    if not offset:
         return True
-    stop, checksum = offset + len(_ZERO_CHECKSUM), xxhash.xxh3_64(data[:offset])
+    stop = offset + len(_ZERO_CHECKSUM)
+    checksum = xxhash.xxh3_64(data[:offset])
     checksum.update(_ZERO_CHECKSUM)
     checksum.update(data[stop:])
     return checksum.hexdigest().encode() == bytes(data[offset:stop])

@@ -25,14 +25,18 @@ def validate_removals(job: Job, current_keys: Iterable[np.ndarray]) -> int | Non
     Raises:
         FaceworthError: If more than a tenth of the earlier run's usable images are not among them.
     """
-    if job.options.allow_removal or not len(earlier_keys := _read_earlier_keys(job)):
+    if job.options.allow_removal:
+        return None
+    earlier_keys = _read_earlier_keys(job)
+    if len(earlier_keys) == 0:
         return None
     is_missing = np.ones(len(earlier_keys), bool)
     for keys in current_keys:
         indices = np.searchsorted(earlier_keys, keys) % len(earlier_keys)
         is_missing[indices[earlier_keys[indices] == keys]] = False
-    if (allowance := int(_MAX_REMOVED_FRACTION * len(earlier_keys)) - int(is_missing.sum())) >= 0:
-        return allowance
+    allowance = int(_MAX_REMOVED_FRACTION * len(earlier_keys)) - np.count_nonzero(is_missing)
+    if allowance >= 0:
+        return int(allowance)
     raise FaceworthError(
         f"{is_missing.sum():,} of the {len(earlier_keys):,} usable images of the run in {job.output_directory} are "
         f"missing or unreadable, so that run is unchanged. {_suggest_name(job)}To delete their labels and "
@@ -69,6 +73,7 @@ def _suggest_name(job: Job) -> str:
     earlier_names = [source["dataset"] for source in getattr(find_run(job.output_directory), "inputs", [])]
     arguments = zip(job.options.inputs, job.inputs, strict=False)
     new_inputs = [text.removeprefix(f"{s.dataset}=") for text, s in arguments if s.dataset not in earlier_names]
-    if new_inputs and (removed_names := list_removed_datasets(job)):
+    removed_names = list_removed_datasets(job)
+    if new_inputs and removed_names:
         return f"If an input was renamed, keep its name: {shlex.quote(f'{removed_names[0]}={new_inputs[0]}')}. "
     return ""
