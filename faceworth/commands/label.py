@@ -68,7 +68,9 @@ def run_job(options: Options, beam_options: Sequence[str], show_progress: bool) 
 def plan_job(options: Options, beam_options: Sequence[str]) -> Plan:
     """--dry-run: list and validate on this machine, without writing to the output directory."""
     with unwrap_worker_errors(), tempfile.TemporaryDirectory() as work_directory:
-        job = create_job(create_runner(options.runner, beam_options).validate_options(options))
+        runner = create_runner(options.runner, beam_options)
+        job = create_job(runner.validate_options(options))
+        runner.validate_job(job)
         # The device of a cluster's workers cannot be checked from here.
         options = job.options if options.runner == "direct" else replace(job.options, device="cpu", gpu=None)
         job = replace(job, work_directory=work_directory, options=options)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from faceworth.readers.layouts import IMAGE_NAME_PATTERN, get_layout
 from faceworth.readers.number_lists import LANDMARK_COLUMNS
 from faceworth.readers.tables import read_batches
-from faceworth.readers.zip_archive import list_zip_members
+from faceworth.readers.zip_archive import list_zip_images
 from faceworth.schemas.columns import POINTS_TYPE
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.fingerprints import hash_keys
@@ -98,11 +98,10 @@ def create_skip_counter(directory: str, output_directory: str, skipped: SkippedF
 
 def _list_zip_images(source: Input, skipped: SkippedFiles) -> Iterator[pa.Table]:
     change_token = filesystem.get_change_token(source.path)
-    for batch in batched(list_zip_members(source.path), _BATCH_FILES):
-        names, uris = zip(*batch, strict=True)
-        files = pa.table({"sample_id": names, "uri": uris, "change_token": [change_token] * len(batch)})
-        is_image = pc.match_substring_regex(files["sample_id"], IMAGE_NAME_PATTERN)
-        yield _filter_files(files, is_image, partial(skipped.add, SkipReason.NOT_AN_IMAGE))
+    for batch in batched(list_zip_images(source, skipped), _BATCH_FILES):
+        names, uris, errors = zip(*batch, strict=True)
+        columns = {"sample_id": names, "uri": uris, "change_token": [change_token] * len(batch)}
+        yield pa.table(columns | {"error": pa.array(errors, pa.string())})
 
 
 def _list_tree_images(

@@ -11,6 +11,7 @@ from braceexpand import braceexpand
 
 from faceworth.readers import recordio
 from faceworth.readers.directory import create_skip_counter, list_image_files, select_samples
+from faceworth.readers.enclosing_directory import can_strip_enclosing_directory
 from faceworth.readers.exported_labels import EXPORT_LAYOUT
 from faceworth.readers.layouts import detect_layout, is_image_name
 from faceworth.readers.manifest import list_exported_datasets, read_first_rows
@@ -121,8 +122,8 @@ def _split_export(source: Input, name: str, options: Options) -> list[Input]:
 
 def _mark_repeated_keys(inputs: list[Input], options: Options) -> tuple[Input, ...]:
     """Set `repeats_keys` in the inputs of each data set whose shards repeat each other's ids."""
-    tar_paths = defaultdict(list)
-    manifest_paths = defaultdict(list)
+    tar_paths: dict[str, list[str]] = defaultdict(list)
+    manifest_paths: dict[str, list[str]] = defaultdict(list)
     for source in inputs:
         if source.kind == "webdataset":
             tar_paths[source.dataset] += list_shards(source)
@@ -159,7 +160,8 @@ def _detect_input(name: str, path: str, options: Options) -> Input:
     if suffix and not os.path.isdir(path):
         stem = file_name[: suffix.start()]
         is_numbered = re.search(r"[\d}]$", stem)
-        return Input(name or (directory_name if is_numbered else stem), path, "webdataset", "", selects_references)
+        shard = Input(name or (directory_name if is_numbered else stem), path, "webdataset", "", selects_references)
+        return shard if is_numbered else _describe_whole_archive(shard, options)
     if not filesystem.is_file(path):
         return _detect_directory(name or file_name, path, options)
     if path.lower().endswith(".rec"):
@@ -173,9 +175,13 @@ def _detect_input(name: str, path: str, options: Options) -> Input:
         return Input(dataset, path, "pairs", "", selects_references)
     if not path.lower().endswith(".zip"):
         return _detect_manifest(dataset, path, options)
-    if source := _detect_layout(Input(dataset, path, "zip"), options):
+    if source := _detect_layout(_describe_whole_archive(Input(dataset, path, "zip"), options), options):
         return source
     raise FaceworthError(f"{path} contains no images; if it has other archives or a manifest, extract it")
+
+
+def _describe_whole_archive(source: Input, options: Options) -> Input:
+    return replace(source, strips_enclosing_directory=can_strip_enclosing_directory(source.dataset, options.out))
 
 
 def _detect_manifest(dataset: str, path: str, options: Options) -> Input:

@@ -47,9 +47,9 @@ class SampleLister:
             case "folder" | "zip":
                 return self._list_directory(split.source, path_range, skipped)
             case "recordio":
-                return list_records(split.path, split.first_record)
+                return list_records(split.path, split.first_record, skipped)
             case "webdataset":
-                return list_shard(split.path, split.source, self._job.options)
+                return list_shard(split.path, split.source, self._job.options, skipped)
             case "pairs":
                 return iter([read_pair_set(split.path)[0]])
             case "manifest" | "embeddings":

@@ -24,7 +24,7 @@ def find_dataset_directories(paths: Iterable[str]) -> dict[str, str]:
     groups = defaultdict(list)
     for path in paths:
         groups[_get_dataset_directory(path), _parse_name(path)[0]].append(path)
-    directories = {}
+    directories: dict[str, str] = {}
     for (directory, stem), members in groups.items():
         numbers = [_parse_name(path)[1] for path in members]
         has_shard_names = stem in _SHARD_WORDS or any(number.startswith("0") for number in numbers)

@@ -13,7 +13,7 @@ from itertools import batched, pairwise
 from pathlib import Path
 from typing import Literal
 
-from faceworth.schemas.errors import FaceworthError
+from faceworth.schemas.errors import AccessDeniedError, FaceworthError
 from faceworth.schemas.job import PathRange
 from faceworth.schemas.skipped_files import SkipReason
 from faceworth.storage import filesystem
@@ -103,7 +103,7 @@ def delete_directory(directory: str, keep: Callable[[str], bool] = lambda _: Fal
 
 def find_spelling(path: str) -> str:
     """Return the existing path that differs from `path` only in its Unicode normalisation, or else `path`."""
-    if path.isascii() or filesystem.is_file(path) or os.path.isdir(path):
+    if path.isascii() or _is_visible(path):
         return path
     directory, _, name = path.rpartition("/")
     forms: tuple[Literal["NFC", "NFD"], ...] = "NFC", "NFD"
@@ -113,7 +113,14 @@ def find_spelling(path: str) -> str:
         else [find_spelling(directory)]
     )
     candidates = (f"{parent}/{unicodedata.normalize(form, name)}" for parent in parents for form in forms)
-    return next((other for other in candidates if filesystem.is_file(other) or os.path.isdir(other)), path)
+    return next((other for other in candidates if _is_visible(other)), path)
+
+
+def _is_visible(path: str) -> bool:
+    try:
+        return filesystem.is_file(path) or os.path.isdir(path)
+    except AccessDeniedError:  # A bucket's answer for a missing key, without the permission to list
+        return False
 
 
 def is_hidden(name: str) -> bool:

@@ -5,9 +5,10 @@ covers the start of a file, its end, or all of it. Only a running minimum from e
 and a file has about 20 of them.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -56,12 +57,12 @@ def plan_partitions(split_index: int, files: Sequence[ListingFile]) -> Iterator[
     """Yield the partitions that `split_into_partitions` would make of the rows of `files`."""
     if not files:
         return
-    offsets = np.cumsum([0, *(file.row_count for file in files)])
+    offsets = list(accumulate((file.row_count for file in files), initial=0))
     for index, (start, stop) in enumerate(pairwise(_find_bounds(files, offsets))):
-        first_file = np.searchsorted(offsets, start, "right") - 1
-        file_names = tuple(file.name for file in files[first_file : np.searchsorted(offsets, stop)])
+        first_file = bisect_right(offsets, start) - 1
+        file_names = tuple(file.name for file in files[first_file : bisect_left(offsets, stop)])
         name = partitions.format_partition_name(split_index, index)
-        yield PartitionTask(name, file_names, start - int(offsets[first_file]), stop - start)
+        yield PartitionTask(name, file_names, start - offsets[first_file], stop - start)
 
 
 def read_partition_samples(job: Job, task: PartitionTask) -> pa.Table:
@@ -72,12 +73,12 @@ def read_partition_samples(job: Job, task: PartitionTask) -> pa.Table:
     return pa.concat_tables(tables).slice(task.offset, task.row_count)
 
 
-def _find_bounds(files: Sequence[ListingFile], offsets: np.ndarray) -> list[int]:
+def _find_bounds(files: Sequence[ListingFile], offsets: list[int]) -> list[int]:
     """Return the first row of each partition, followed by the row count."""
     min_rows, max_rows = partitions.PARTITION_ROWS
     rows = np.concatenate([offset + file.boundary_rows for offset, file in zip(offsets[:-1], files, strict=True)])
     keys = np.concatenate([file.boundary_keys for file in files])
-    row_count = int(offsets[-1])
+    row_count = offsets[-1]
     bounds = [0]
     while row_count - bounds[-1] > max_rows:
         start, stop = np.searchsorted(rows, [bounds[-1] + min_rows, bounds[-1] + max_rows])
