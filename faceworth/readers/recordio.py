@@ -70,10 +70,10 @@ def sample_records(path: str) -> list[str]:
     return [f"{path}#{start}:{stop - start}" for start, stop in spans]
 
 
-def list_records(path: str, first_record: int, skipped: SkippedFiles | None = None) -> Iterator[pa.Table]:
+def list_records(path: str, first_record: int, skipped: SkippedFiles) -> Iterator[pa.Table]:
     """List the samples among RECORDS_PER_SPLIT records from `first_record` on, and count the other records."""
     schema = pa.schema(dict.fromkeys(("sample_id", "uri", "subject", "change_token", "error"), pa.string()))
-    for batch in batched(_list_rows(path, first_record, skipped or SkippedFiles()), BATCH_ROWS):
+    for batch in batched(_list_rows(path, first_record, skipped), BATCH_ROWS):
         yield pa.Table.from_pylist(batch, schema)
 
 

@@ -47,10 +47,10 @@ class _LabelSource(IntEnum):
     CLASS_FIELD = 2  # Of the .json member
 
 
-def list_shard(path: str, source: Input, options: Options, skipped: SkippedFiles | None = None) -> Iterator[pa.Table]:
+def list_shard(path: str, source: Input, options: Options, skipped: SkippedFiles) -> Iterator[pa.Table]:
     """List the samples of the shard at `path`, and count the members that are neither images nor their labels."""
     schema = pa.schema(dict.fromkeys(("sample_id", "uri", "subject", "change_token"), pa.string()))
-    for batch in batched(_list_samples(path, source, options, skipped or SkippedFiles()), BATCH_ROWS):
+    for batch in batched(_list_samples(path, source, options, skipped), BATCH_ROWS):
         yield pa.Table.from_pylist(batch, schema)
 
 

@@ -53,12 +53,6 @@ def list_zip_images(source: Input, skipped: SkippedFiles) -> Iterator[ZipImage]:
         yield image._replace(name=image.name.removeprefix(prefix))
 
 
-def list_zip_members(path: str) -> Iterator[tuple[str, str]]:
-    """Yield the name and URI of each image."""
-    for image in list_zip_images(Input("", path, "zip"), SkippedFiles()):
-        yield image.name, image.uri
-
-
 def parse_zip_member(data: bytes) -> bytes:
     """Return the contents of the member whose header starts `data`. Raises CorruptRecordError."""
     try:

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import random
+import shutil
 import struct
 import tarfile
 import zipfile
@@ -15,9 +16,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import faceworth
 from faceworth import FaceworthError
 from faceworth.readers.images import read_images
 from faceworth.readers.pair_set import read_pair_set
+from faceworth.readers.webdataset import list_shard
+from faceworth.readers.zip_archive import list_zip_images
+from faceworth.schemas.job import Input
+from faceworth.schemas.options import Options
+from faceworth.schemas.skipped_files import SkippedFiles, SkipReason
+from faceworth.storage import filesystem
 
 
 class UnseekableFile(io.FileIO):
@@ -54,6 +62,14 @@ def write_shards(directory, images, get_label=lambda subject: ("cls", subject)):
     return directory / "shards"
 
 
+def write_shards_with_classes(directory, images):
+    members = []
+    for key, (subject, _, data) in enumerate(images):
+        fields = {"person_id": subject, "label": key}
+        members += [(f"{key}.png", data), (f"{key}.cls", b"%d" % key), (f"{key}.json", json.dumps(fields).encode())]
+    return write_tar(directory / "faces.tar", members)
+
+
 def write_parquet_shards(directory, images):
     (directory / "hub/data").mkdir(parents=True)
     for index, rows in enumerate((images[:15], images[15:])):
@@ -75,6 +91,7 @@ WRITERS = {
     "stored and streamed zip": lambda *args: write_zip(*args, zipfile.ZIP_STORED, UnseekableFile),
     "shards": write_shards,
     "JSON labels": lambda *args: write_shards(*args, lambda subject: ("json", json.dumps({"Identity": subject}))),
+    "JSON subjects and other classes": write_shards_with_classes,
     "Parquet": write_parquet_shards,
     "InsightFace list": lambda *args: write_list(*args, "0\t{path}\t{subject}"),
     "MXNet list": lambda *args: write_list(*args, "{index}\t{subject}\t{path}"),
@@ -112,6 +129,99 @@ def test_corrupt_zip_member_is_one_error(dataset):
     path = write_zip(dataset.directory, images, zipfile.ZIP_STORED)
     path.write_bytes(path.read_bytes().replace(images[3][2], images[3][2][::-1]))
     assert [index for index, (_, data) in enumerate(read_samples(dataset, path)) if isinstance(data, str)] == [3]
+
+
+def write_archive(path, members):
+    if path.suffix == ".tar":
+        return write_tar(path, members)
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members:
+            archive.writestr(name, data)
+    return path
+
+
+@pytest.mark.parametrize("file_name", ["faces.zip", "faces.tar"])
+@pytest.mark.parametrize(
+    ("prefix", "names"),
+    [
+        ("photos/", ["a/1.png", "ab/1.png"]),
+        ("./home/user/photos/", ["a/1.png", "b/1.png"]),
+        ("faces/", ["train/a/1.png", "train/b/1.png"]),
+        ("photos/", ["a/1.png", "a/2.png"]),
+        ("", ["a/1.png", "a/2.png"]),
+        ("", ["test/a/1.png", "train/b/1.png"]),
+    ],
+)
+def test_enclosing_directory_is_no_part_of_ids_and_subjects(dataset, file_name, prefix, names):
+    members = [("README.txt", b"text"), *((prefix + name, b"image") for name in names)]
+    rows = dataset.list_samples(write_archive(dataset.directory / file_name, members))
+    assert {name: row["subject"] for name, row in rows.items()} == {name: name.rpartition("/")[0] for name in names}
+
+
+def test_rerun_keeps_stored_ids_that_include_the_enclosing_directory(dataset, monkeypatch, pop_embedded_counts):
+    archive = shutil.make_archive(dataset.directory / "faces", "zip", dataset.directory, "photos")
+    with monkeypatch.context() as patch:  # As the first releases did
+        patch.setattr("faceworth.readers.inputs.can_strip_enclosing_directory", lambda *_: False)
+        dataset.label(archive)
+    assert pop_embedded_counts() == {"tiny": 30}
+    assert dataset.label(archive, scale="minmax")["photos/000/1.png"]["subject"] == "photos/000"
+    assert not pop_embedded_counts()
+
+
+def test_every_member_is_a_sample_a_label_or_counted(tmp_path):
+    members = [(name, b"1") for name in ("a/1.png", "a/1.cls", "a/1.txt", "a/.2.png", "__MACOSX/a/3.png")]
+    skipped = SkippedFiles()
+    source = Input("faces", str(write_archive(tmp_path / "faces.zip", [("a/", b""), *members])), "zip")
+    assert [image.name for image in list_zip_images(source, skipped)] == ["a/1.png"]
+    assert skipped.counts == {SkipReason.HIDDEN: 2, SkipReason.NOT_AN_IMAGE: 2}
+
+    skipped = SkippedFiles()
+    source = Input("faces", str(write_tar(tmp_path / "faces.tar", members)), "webdataset")
+    with tarfile.open(source.path, "a") as archive:
+        for name, member_type in (("a", tarfile.DIRTYPE), ("a/4.png", tarfile.SYMTYPE), ("a/5.png", tarfile.LNKTYPE)):
+            member = tarfile.TarInfo(name)
+            member.type = member_type
+            archive.addfile(member)
+    (table,) = list_shard(source.path, source, Options([source.path], "out"), skipped)
+    assert table["sample_id"].to_pylist() == ["a/1.png"]
+    assert skipped.counts == {SkipReason.HIDDEN: 2, SkipReason.NOT_AN_IMAGE: 1, SkipReason.NOT_A_REGULAR_FILE: 2}
+
+
+def test_zip_member_over_the_size_limit_has_that_error_without_being_read(dataset, monkeypatch):
+    monkeypatch.setattr("faceworth.readers.zip_archive.MAX_IMAGE_BYTES", 1000)
+    members = [("a/1.png", bytes(1000)), ("b/1.png", bytes(1001))]
+    rows = dataset.list_samples(write_archive(dataset.directory / "faces.zip", members))
+    assert [row["error"] for row in rows.values()] == [None, "larger than the limit of 1024 MiB"]
+    # The same cause if the archive's directory understates the size
+    assert list(read_images([row["uri"] for row in rows.values()])) == [bytes(1000), rows["b/1.png"]["error"]]
+
+
+def write_gzipped_tar(directory, images):
+    return shutil.make_archive(directory / "faces", "gztar", directory / "photos")
+
+
+@pytest.mark.parametrize(("write_container", "unit_count"), [(write_parquet_shards, 8), (write_gzipped_tar, 1)])
+def test_shuffled_dataset_extracts_each_unit_once(dataset, monkeypatch, write_container, unit_count):
+    """A unit is a row group or a gzipped file. Each read of one opens its file."""
+    dataset.label()
+    expected = sorted(crop.numpy().tobytes() for crop, _ in faceworth.FaceDataset(dataset.output_directory))
+    container = write_container(dataset.directory, read_directory(dataset))
+    dataset.label(container, dataset.directory / "from container")
+    opened_paths = []
+    open_file = filesystem.open_file
+    temporary_directory = dataset.directory / "temporary"
+    temporary_directory.mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(temporary_directory))
+    monkeypatch.setattr(filesystem, "open_file", lambda path: opened_paths.append(path) or open_file(path))
+
+    items = faceworth.FaceDataset(dataset.directory / "from container")
+    for epoch_items in (items, pickle.loads(pickle.dumps(items))):  # A DataLoader's worker has such a copy.
+        indices = random.Random(0).sample(range(len(items)), len(items))
+        assert sorted(epoch_items[index][0].numpy().tobytes() for index in indices) == expected
+    assert sum(path.startswith(str(container)) for path in opened_paths) == unit_count
+    assert list(temporary_directory.glob("*/*"))
+    del items
+    assert not list(temporary_directory.iterdir())
 
 
 def test_impossible_size_in_a_tar_header_is_an_error(dataset):

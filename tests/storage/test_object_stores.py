@@ -1,22 +1,28 @@
 """Complete runs against S3 and GCS servers on loopback."""
 
+import errno
+import gzip
 import logging
+import shutil
 from collections import Counter
 
+import fsspec.config
 import pytest
 
 import faceworth
 from faceworth import FaceworthError
-from faceworth.readers.images import get_change_tokens
+from faceworth.readers.images import get_change_tokens, read_images
 from faceworth.runners import create_runner
-from faceworth.schemas.errors import StorageError
+from faceworth.schemas.errors import AccessDeniedError, StorageError
 from faceworth.storage import filesystem
 from faceworth.storage.directories import list_files, split_directory, walk_files
+from faceworth.storage.retry import call_with_retry
 from faceworth.transforms import score
 from tests.helpers import SyntheticDataset, get_column, wait_until
 from tests.storage.object_servers import SECRET, serve_gcs, serve_s3
 
 only_s3 = pytest.mark.parametrize("bucket", [serve_s3], indirect=True)
+only_gcs = pytest.mark.parametrize("bucket", [serve_gcs], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -68,8 +74,7 @@ def test_run_and_rerun_equal_local_ones_and_leak_no_secret(dataset, bucket, capl
 
 def test_manifest_costs_one_request_for_each_image(dataset, bucket):
     names = [*filter(str.isascii, list_files(str(dataset.photos))), "003/missing.png"]
-    rows = [f"photos/{name},{name},{name[:3]}" for name in names]
-    filesystem.write_bytes(manifest := f"{bucket.url}/set.csv", "\n".join(["uri,sample_id,subject", *rows]).encode())
+    manifest = write_manifest(bucket, names)
     options = {"preprocess": "tiny=rgb", "aligned": "yes", "beam_options": bucket.beam_options}
     statuses = get_column(dataset.label(manifest, f"{bucket.url}/out", **options), "status")
     assert Counter(statuses.values()) == {"ok": 29, "unreadable": 1}
@@ -175,3 +180,115 @@ def test_password_and_unsupported_scheme_are_rejected(dataset):
     assert SECRET not in str(error.value)
     with pytest.raises(FaceworthError, match="only gs:// and s3://"):
         dataset.label("hdfs://photos")
+
+
+def write_manifest(bucket, names):
+    rows = [f"photos/{name},{name},{name[:3]}\n" for name in names]
+    filesystem.write_bytes(f"{bucket.url}/set.csv", "".join(["uri,sample_id,subject\n", *rows]).encode())
+    return f"{bucket.url}/set.csv"
+
+
+def test_missing_image_is_one_row_without_the_permission_to_list(dataset, bucket, tmp_path):
+    names = list(filter(str.isascii, list_files(str(dataset.photos))))
+    missing_names = ["000/-first.png", "003/missing-é.png"]
+    manifest = write_manifest(bucket, sorted(names + missing_names))
+    bucket.forbid_listing(["set.csv", *names])
+    statuses = get_column(dataset.label(manifest, tmp_path, beam_options=bucket.beam_options), "status")
+    assert statuses == dict.fromkeys(names, "ok") | dict.fromkeys(missing_names, "unreadable")
+
+
+def test_denial_of_every_image_or_of_a_listed_one_ends_the_run(bucket):
+    paths = [f"{bucket.url}/photos/001/{index}.png" for index in range(5)]
+    bucket.forbid_listing([])
+    with pytest.raises(AccessDeniedError, match="001/0.png.*credentials"):
+        get_change_tokens(paths)
+    with pytest.raises(AccessDeniedError, match="001/0.png.*credentials"):
+        list(read_images(paths, sizes=[300] * len(paths)))
+
+
+@only_s3
+def test_credentials_that_expire_during_the_lookup_end_the_run(bucket):
+    paths = [f"{bucket.url}/photos/001/{index}.png" for index in range(5)]
+    allowed_requests = iter([True])
+    bucket.should_deny = lambda method, path: not next(allowed_requests, False)
+    with pytest.raises(AccessDeniedError):
+        get_change_tokens(paths)
+
+
+def test_requester_pays_bucket_is_read_with_the_variable_that_the_error_names(dataset, bucket, monkeypatch):
+    bucket.is_requester_pays = True
+    with pytest.raises(StorageError, match="requester-pays") as error:
+        list_files(f"{bucket.url}/photos")
+    setting = next(word for word in str(error.value).split() if word.startswith("FSSPEC_"))
+    monkeypatch.setattr(fsspec.config, "conf", {})
+    fsspec.config.set_conf_env(fsspec.config.conf, dict([setting.split("=")]))  # As when fsspec is imported
+    create_runner("direct", bucket.beam_options)
+    assert len(list_files(f"{bucket.url}/photos")) == 30
+    expected = (dataset.photos / "001/0.png").read_bytes()
+    assert filesystem.read_bytes(f"{bucket.url}/photos/001/0.png") == expected
+    assert filesystem.read_bytes(f"{bucket.url}/photos/001/0.png", 5, 9) == expected[5:14]
+
+
+@only_gcs
+@pytest.mark.parametrize("is_transcoding", [False, True])
+def test_gzip_encoded_object_is_read_as_its_contents(bucket, is_transcoding):
+    contents = bytes(range(256)) * 1000
+    bucket.encoded_objects["data"] = gzip.compress(contents)
+    bucket.is_transcoding = is_transcoding
+    path = f"{bucket.url}/data"
+    assert filesystem.read_bytes(path) == contents
+    assert filesystem.get_file_size(path) == len(contents)
+    for start, length in ((0, 7), (20, 7), (100_000, 7), (255_998, 7), (300_000, 7)):
+        assert filesystem.read_bytes(path, start, length) == contents[start : start + length]
+    assert filesystem.read_bytes(path, 1000) == contents[1000:]
+    with filesystem.open_file(path) as file:
+        file.seek(200_000)
+        assert file.read() == contents[200_000:]
+    bucket.encoded_objects["data"] = gzip.compress(b"replaced")
+    assert filesystem.read_bytes(path, 2, 4) == b"plac"
+
+
+@only_gcs
+def test_gzip_encoded_manifest_and_archive_are_listed(dataset, bucket, tmp_path):
+    manifest = "uri,subject\n" + "".join(f"photos/001/{index}.png,001\n" for index in range(5))
+    bucket.encoded_objects["set.csv"] = gzip.compress(manifest.encode())
+    assert len(dataset.list_samples(f"{bucket.url}/set.csv")) == 5
+    shutil.make_archive(tmp_path / "faces", "tar", dataset.photos)
+    bucket.encoded_objects["faces.tar"] = gzip.compress((tmp_path / "faces.tar").read_bytes())
+    rows = dataset.list_samples(f"{bucket.url}/faces.tar")
+    images = dict(zip(rows, read_images([row["uri"] for row in rows.values()]), strict=True))
+    assert images == {name: (dataset.photos / name).read_bytes() for name in list_files(str(dataset.photos))}
+
+
+def test_programming_error_in_a_client_is_no_storage_error(bucket, monkeypatch):
+    def raise_type_error(*args, **kwargs):
+        raise TypeError("a bug")
+
+    for client_type in ("s3fs.S3FileSystem", "gcsfs.core.GCSFileSystem"):
+        for method_name in ("cat_file", "_cat_file"):
+            monkeypatch.setattr(f"{client_type}.{method_name}", raise_type_error)
+    create_runner("direct", bucket.beam_options)
+    with pytest.raises(TypeError, match="a bug"):
+        filesystem.read_bytes(f"{bucket.url}/tiny.onnx")
+
+
+@pytest.mark.parametrize(
+    ("error", "expected_type", "expected_call_count"),
+    [
+        (OSError(errno.EIO, "I/O error"), StorageError, 6),
+        (OSError(errno.ENOSPC, "disk full"), OSError, 1),
+        (TypeError("a bug"), TypeError, 1),
+        (MemoryError(), MemoryError, 1),
+    ],
+)
+def test_only_transient_io_errors_are_retried(monkeypatch, error, expected_type, expected_call_count):
+    calls = []
+
+    def raise_error():
+        calls.append(error)
+        raise error
+
+    monkeypatch.setattr("faceworth.storage.retry._FIRST_DELAY_SECONDS", 0)
+    with pytest.raises(expected_type):
+        call_with_retry(raise_error, "read")
+    assert len(calls) == expected_call_count
