@@ -36,6 +36,8 @@ class Series:
             "markersize": 3.8,
             "markeredgewidth": 0.8,
             "markerfacecolor": "white",
+            "clip_on": False,  # With the next, an error rate of 0 is drawn over the x axis.
+            "zorder": 3,
         }
 
 
