@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 import pyarrow as pa
 
-from faceworth.scoring.identity import group_duplicates
+from faceworth.scoring.groups import find_first_members
 from faceworth.storage.labels import has_flag
 from faceworth.storage.run_reader import hash_subjects
 
@@ -28,5 +28,5 @@ def identify_persons(subjects: np.ndarray, links: Collection[Link]) -> np.ndarra
     linked_subjects = np.array(list(links), np.uint64).reshape(-1)
     nodes, indices = np.unique(np.concatenate([subjects, linked_subjects]), return_inverse=True)
     edges = indices[len(subjects) :].reshape(-1, 2)
-    first_indices = group_duplicates(len(nodes), [(left, right) for left, right in edges.tolist()])[1]
+    first_indices = find_first_members(len(nodes), [(left, right) for left, right in edges.tolist()])
     return nodes[first_indices[indices[: len(subjects)]]]

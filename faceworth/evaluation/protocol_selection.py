@@ -12,7 +12,7 @@ from faceworth.evaluation.persons import ALIAS_COLUMNS, identify_persons, list_a
 from faceworth.evaluation.protocols import PairProtocol
 from faceworth.evaluation.sources import ExternalScores
 from faceworth.evaluation.training_digest import TrainingDigest
-from faceworth.scoring.identity import group_duplicates
+from faceworth.scoring.groups import find_first_members
 from faceworth.storage.labels import has_flag, has_value
 from faceworth.storage.run_reader import RunReader, hash_subjects
 
@@ -69,7 +69,7 @@ def select_protocol_pairs(
 
     subjects = hash_subjects(images, seed)
     if images["subject"].null_count or len(np.unique(subjects)) == 1:
-        subjects = group_duplicates(len(images), pairs[is_mated].tolist())[1]  # The images that mated pairs connect
+        subjects = find_first_members(len(images), pairs[is_mated].tolist())  # The images that mated pairs connect
     return SelectedPairs(images, subjects, pairs[is_mated], pairs[~is_mated], reference_pair_count, exclusions, notes)
 
 

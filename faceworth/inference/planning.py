@@ -17,12 +17,13 @@ from faceworth.schemas.job import FACE_TABLE, Block, InferenceConfig, Job, Parti
 from faceworth.schemas.run import FORMAT_VERSION
 from faceworth.schemas.stages import InputCounts, Plan
 from faceworth.storage import filesystem, parquet_files
+from faceworth.storage.calibration_run import verify_retained_files
 from faceworth.storage.embedding_store import EmbeddingStore
 from faceworth.storage.given_embeddings import get_given_table_names
 from faceworth.storage.labels import find_run, list_label_files, list_part_files, read_run
 from faceworth.storage.prefetch import prefetch
 from faceworth.storage.removal_check import list_removed_datasets
-from faceworth.storage.work_directory import WorkFile, open_retained_files, open_work_directory
+from faceworth.storage.work_directory import WorkFile, open_work_directory
 
 
 def create_plan(
@@ -68,7 +69,7 @@ def _is_published(job: Job, fingerprint: str, partition_count: int) -> bool:
         return False
     try:
         label_paths = list_label_files(directory)
-        open_retained_files(directory, run, "a rerun")
+        verify_retained_files(directory, run)
     except FaceworthError:
         return False
     return (

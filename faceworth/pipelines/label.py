@@ -32,7 +32,8 @@ class LabelFaces(DataclassTransform):
 
     def expand(self, source: Any) -> beam.PCollection[str]:  # Beam accepts no union of PBegin and PCollection.
         embed = EmbedFaces(self.job.accelerator)
-        calibrated_runs = source | PlanRun(self.job) | embed | GatherReferences() | ScoreProbes()
+        embedded_runs = source | PlanRun(self.job) | embed
+        calibrated_runs = embedded_runs | GatherReferences(self.job.accelerator) | ScoreProbes()
         if self.job.options.augment:
             calibrated_runs |= AugmentProbes(embed.accelerator, embed.shared_worker)
         runs = calibrated_runs | WriteLabels()

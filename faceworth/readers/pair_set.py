@@ -14,7 +14,7 @@ import pyarrow as pa
 from faceworth.schemas.columns import EXTRA_PREFIX
 from faceworth.schemas.errors import CorruptRecordError, FaceworthError
 from faceworth.schemas.fingerprints import compute_digest
-from faceworth.scoring.identity import group_duplicates
+from faceworth.scoring.groups import find_first_members
 from faceworth.storage import filesystem
 
 MATED_COLUMN = "pair_is_mated"  # Passes through to the labels, so that an evaluation needs only the run
@@ -66,7 +66,7 @@ def read_pair_set(path: str) -> tuple[pa.Table, list[bool]]:
     rows = {
         "sample_id": list(map(str, range(len(spans)))),
         "uri": [f"{path}#{span.offset}:{span.length}" for span in spans],
-        "subject": group_duplicates(len(spans), links)[1].astype(str).tolist(),
+        "subject": find_first_members(len(spans), links).astype(str).tolist(),
         "change_token": [change_token] * len(spans),
         EXTRA_PREFIX + MATED_COLUMN: [is_mated[index // 2] for index in range(len(spans))],
     }

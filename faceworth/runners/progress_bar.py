@@ -14,9 +14,10 @@ from faceworth.storage.progress import Progress, ProgressReader, Stage, get_upda
 _DESCRIPTIONS = {
     Stage.LISTING: "Listing",
     Stage.EMBEDDING: "Embedding",
-    Stage.CENTROIDS: "Computing centroids",
+    Stage.GROUPING: "Grouping by subject",
     Stage.GROUP_PHOTOS: "Searching group photos",
-    Stage.IDENTITY_CHECKS: "Checking identities",
+    Stage.CENTROIDS: "Checking identities",
+    Stage.IDENTITY_CHECKS: "Comparing subjects",
     Stage.REFERENCES: "Gathering references",
     Stage.SCORING: "Scoring",
     Stage.VARIANTS: "Embedding variants",

@@ -12,6 +12,7 @@ from faceworth.schemas.options import FUSIONS
 
 STATUSES = ("ok", "no_face", "unreadable", "no_reference", "copy_of_reference")
 ROLES = ("probe", "reference")
+REFERENCE_ORIGINS = ("given", "selected")
 BANDS = ("deficient", "marginal", "adequate", "excellent")
 SPLITS = ("train", "validation", "test")
 FLAGS = ("wrong_subject", "weak_reference", "wrong_reference", "duplicate_subject", "duplicate_image")
@@ -57,7 +58,7 @@ STORED_FACE_SCHEMA = pa.schema(
     }
 )
 
-# The gallery. Format 1 has only the first seven columns.
+# The references of a gallery. Format 1 has only the first seven columns.
 REFERENCE_SCHEMA = pa.schema(
     {
         **dict.fromkeys(("key", "subject_key"), pa.uint64()),

@@ -56,7 +56,12 @@ def compute_digest(data: bytes) -> int:
 
 def hash_keys(dataset: str, names: Iterable[str | None]) -> np.ndarray:
     """Return a 64-bit key for each sample id or subject of `dataset`. The train/test split depends on these keys."""
-    digests = (hashlib.blake2b(f"{dataset}\0{name or ''}".encode(), digest_size=8).digest() for name in names)
+    prefix_hasher = hashlib.blake2b(f"{dataset}\0".encode(), digest_size=8)  # Copying it is faster than creating one.
+    digests = []
+    for name in names:
+        hasher = prefix_hasher.copy()
+        hasher.update((name or "").encode())
+        digests.append(hasher.digest())
     return np.frombuffer(b"".join(digests), "<u8")
 
 

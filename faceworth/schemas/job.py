@@ -153,6 +153,7 @@ class Partition:
     name: str
     row_count: int
     blocks: tuple[Block, ...] = ()
+    source_name: str = ""  # Of the partition whose probes it has variants of, if any
 
     @classmethod
     def from_block_sizes(cls, name: str, block_sizes: list[tuple[Any, ...]]) -> "Partition":

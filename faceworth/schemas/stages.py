@@ -70,30 +70,30 @@ class StoredRun(StageResult):
 
 
 @dataclass(frozen=True)
-class CentroidRun(StageResult):
-    """Every subject's mean embedding is stored: the output of `ComputeCentroids`."""
+class GroupedRun(StageResult):
+    """One task can read all images of a subject, and the identity model is stored: the output of `GroupBySubject`."""
 
 
 @dataclass(frozen=True)
 class EmbeddedRun(StageResult):
     """The plan's blocks name the subject's face in each image, and it is stored: the output of `EmbedFaces`."""
 
-    corrected_partitions: tuple[str, ...] = ()  # Those with corrections to the centroids
+
+@dataclass(frozen=True)
+class ResolvedRun(StageResult):
+    """Each image is checked against its subject, whose centroid is stored: the output of `ResolveSubjects`."""
+
+    query_counts: tuple[int, ...]  # The centroids and outliers of each range
 
 
 @dataclass(frozen=True)
-class CheckedRun(StageResult):
-    """Every image's identity check and every subject's duplicates are stored: the output of `CheckIdentities`."""
-
-    selected_references: dict[str, list[int]]  # Partition name -> row indices
-
-    def omit_tasks(self) -> Self:
-        return replace(super().omit_tasks(), selected_references={})
+class MatchedRun(StageResult):
+    """Every subject's aliases and every outlier's match are stored: the output of `MatchSubjects`."""
 
 
 @dataclass(frozen=True)
 class GalleryRun(StageResult):
-    """The references and their embeddings are stored: the output of `GatherReferences`."""
+    """Every image's role and the gallery are stored: the output of `GatherReferences`."""
 
 
 @dataclass(frozen=True)

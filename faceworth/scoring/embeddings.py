@@ -1,8 +1,10 @@
 """Matrices of embeddings. A row has unit length, or is zero where the comparator returned none."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
+
+_BATCH_ROWS = 256  # 1 MiB of two 512-d comparators
 
 
 def has_embedding(embeddings: np.ndarray) -> np.ndarray:
@@ -23,3 +25,32 @@ def find_complete_rows(matrix: np.ndarray, dimensions: Mapping[str, int]) -> np.
     """Return the indices of the rows that have an embedding from every comparator."""
     views = split_by_comparator(matrix, dimensions).values()
     return np.flatnonzero(np.all([has_embedding(view) for view in views], axis=0))
+
+
+def sum_by_group(
+    embeddings: np.ndarray, group_indices: np.ndarray, group_count: int, mask: np.ndarray | None = None
+) -> np.ndarray:
+    """Return the sum of each group's rows, or of those for which `mask` is true."""
+    from scipy.sparse import csr_array  # Reading labels does not need SciPy.
+
+    rows = np.arange(len(embeddings)) if mask is None else np.flatnonzero(mask)
+    ones = np.ones(len(rows), embeddings.dtype)
+    return csr_array((ones, (group_indices[rows], rows)), (group_count, len(embeddings))) @ embeddings
+
+
+def compute_group_scores(
+    embeddings: np.ndarray, group_vectors: np.ndarray, group_indices: np.ndarray, mask: np.ndarray
+) -> np.ndarray:
+    """Return the dot product of each row in `mask` with its group's vector, and NaN for the other rows."""
+    scores = np.full(len(embeddings), np.nan)
+    vectors = group_vectors.astype(embeddings.dtype, copy=False)
+    for rows in iter_batches(mask):
+        scores[rows] = np.einsum("ij,ij->i", embeddings[rows], vectors[group_indices[rows]])
+    return scores
+
+
+def iter_batches(mask: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield the indices at which `mask` is true, few enough at a time for their embeddings to stay in the CPU cache."""
+    indices = np.flatnonzero(mask)
+    for start in range(0, len(indices), _BATCH_ROWS):
+        yield indices[start : start + _BATCH_ROWS]

@@ -1,185 +1,143 @@
-"""Identity checks: finding mislabelled images, weak references and duplicate subjects.
+"""Checking that each image shows its subject, from that subject's images alone."""
 
-All three use the *normalised similarity*: an image's mean score against a subject's images, fused over the comparators
-and scaled so that a typical non-mated pair has 0 and a typical mated pair 1. A mean score is a dot product with the
-subject's centroid, so one vector for each subject is enough. Embeddings here are all comparators' concatenated.
-"""
-
-import math
-from dataclasses import dataclass
-from statistics import NormalDist
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
-MIN_SUBJECT_SIMILARITY = 0.4  # Below this, an image does not match its subject.
-SEARCH_THRESHOLD = 0.6  # Below this, an image is compared with every other subject.
-MATCH_THRESHOLD = 0.5  # Above this, an image or a subject matches another subject.
-MIN_MARGIN = 0.3  # By which another subject must be more similar than the image's own
-MIN_REFERENCE_SIMILARITY = 0.25  # Below this, no other image of its subject confirms a reference.
-DUPLICATE_RATIO = 0.75  # Two subjects' similarity, relative to the similarity within each
-_MAX_NON_MATED_SIMILARITY = 0.7  # Higher pairs are of duplicate subjects, and would hide them in a small set.
-_TILE_SUBJECTS = 4096
-_BATCH_ROWS = 512  # Keeps the temporary arrays in the CPU cache
+from faceworth.scoring.clusters import Clusters, find_dominant_clusters
+from faceworth.scoring.embeddings import compute_group_scores, find_complete_rows, sum_by_group
+from faceworth.scoring.expectation import OUTLIER_THRESHOLD, Expectation, QualityCurve
+from faceworth.scoring.image_rows import ImageRows
+from faceworth.scoring.portrait import find_profiles
+from faceworth.scoring.similarity import NormalizedSimilarity
+from faceworth.scoring.sketches import Sketcher
+
+MAX_SAMPLED_IMAGES = 8192  # To fit a model to
+
+_PROFILE_VOTE = 0.4  # Profiles resemble one another whoever they show.
+_MIN_CONDITION_VOTE = 0.1  # So do unrecognisable images.
+_GIVEN_REFERENCE_VOTE = 1.5  # A given reference decides a tie.
+_INHERITED_REFERENCE_VOTE = 1000  # The images of the earlier run have confirmed it.
 
 
 @dataclass(frozen=True)
-class NormalizedSimilarity:
-    """similarity(a, b) = sum(weights * a * b) - offset"""
+class IdentityChecks:
+    """Each image's check. The similarities are NaN for an image that is not checked, and for a subject's only one."""
 
-    weights: np.ndarray
-    offset: float
-    self_similarity: float  # Of an image to itself
-    non_mated_std: float
-
-    @classmethod
-    def fit(
-        cls, centroids: np.ndarray, image_counts: np.ndarray, non_mated_sample: np.ndarray, dimensions: list[int]
-    ) -> "NormalizedSimilarity":
-        """`non_mated_sample` has one image each of some subjects. With too little data, every similarity is NaN."""
-        has_pairs, pair_indices = image_counts > 1, np.triu_indices(len(non_mated_sample), 1)
-        undefined = cls(np.full(sum(dimensions), np.nan, np.float32), math.nan, math.nan, math.nan)
-        if not has_pairs.any() or len(non_mated_sample) < 2:
-            return undefined
-        weights, fused, scale = [], np.zeros(len(pair_indices[0])), 0.0
-        for stop, dimension in zip(np.cumsum(dimensions), dimensions, strict=True):
-            columns = slice(stop - dimension, stop)
-            squared_norms = np.einsum("ij,ij->i", centroids[:, columns], centroids[:, columns])[has_pairs]
-            mated_mean = np.mean((image_counts[has_pairs] * squared_norms - 1) / (image_counts[has_pairs] - 1))
-            sample = non_mated_sample[:, columns]
-            non_mated = (sample @ sample.T)[pair_indices].astype(np.float64)
-            difference = max(mated_mean - non_mated.mean(), 0)
-            # Fisher's weight, with a lower bound on the variance for tiny samples
-            weights.append(difference / (non_mated.var() + (difference / 20) ** 2 + 1e-12))
-            fused += weights[-1] * non_mated
-            scale += weights[-1] * difference
-        if not scale:
-            return undefined
-        return cls(
-            (np.repeat(weights, dimensions) / scale).astype(np.float32),
-            fused.mean() / scale,
-            (sum(weights) - fused.mean()) / scale,
-            fused[fused - np.median(fused) < _MAX_NON_MATED_SIMILARITY * scale].std() / scale,
-        )
-
-    def compare_rows(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        return np.einsum("ij,ij->i", left * self.weights, right) - self.offset
-
-
-@dataclass(frozen=True)
-class IdentityCheck:
-    subject_similarity: np.ndarray  # To the subject's other images; NaN if there are none
-    similarity_among_others: np.ndarray  # Within the subject's other images; NaN if there are fewer than two
-    matched_subject: np.ndarray  # The index of the subject that a mislabelled image shows, or -1
+    nearest_similarity: np.ndarray  # To its nearest images of the subject's dominant cluster
+    subject_similarity: (
+        np.ndarray
+    )  # That, plus an allowance for a poor image. An outlier has less than OUTLIER_THRESHOLD.
+    is_member: np.ndarray  # Of that cluster
+    is_subject_confirmed: np.ndarray  # Whether at least two images of its subject agree
 
     @property
     def is_outlier(self) -> np.ndarray:
-        """Whether the subject's other images match one another and not this image."""
-        threshold = np.maximum(MIN_SUBJECT_SIMILARITY, self.subject_similarity + MIN_MARGIN)
-        return (self.subject_similarity < MIN_SUBJECT_SIMILARITY) & (self.similarity_among_others > threshold)
+        """Whether the subject's other images agree on a person, and this image shows another."""
+        return self.is_subject_confirmed & (self.subject_similarity < OUTLIER_THRESHOLD)
+
+    @property
+    def is_unrecognized(self) -> np.ndarray:
+        """Whether the subject's dominant cluster does not match this image, which may be only a poor one."""
+        return self.is_subject_confirmed & ~self.is_member & (self.nearest_similarity < OUTLIER_THRESHOLD)
 
 
 @dataclass(frozen=True)
-class SubjectIndex:
-    """Every subject's centroid, for exhaustive nearest-neighbour search."""
+class IdentityModel:
+    """What the identity checks know about a run's scores. It is fitted once, to a sample of subjects."""
 
-    centroids: np.ndarray
-    image_counts: np.ndarray
+    dimensions: dict[str, int]  # In the order of concatenation
     similarity: NormalizedSimilarity
+    expectation: Expectation
+    sketcher: Sketcher
 
-    def check_identities(self, embeddings: np.ndarray, subject_indices: np.ndarray) -> IdentityCheck:
-        """Check images that contributed to the centroids."""
-        to_centroid, centroid_to_itself = self._compare_with_centroids(embeddings, subject_indices)
-        counts, to_self = self.image_counts[subject_indices], self.similarity.self_similarity
-        pair_sum = counts**2 * centroid_to_itself
-        to_subject = (counts * to_centroid - to_self) / np.where(counts > 1, counts - 1, np.nan)
-        other_pair_counts = np.where(counts > 2, (counts - 1) * (counts - 2), np.nan)
-        among_others = (pair_sum - 2 * counts * to_centroid + to_self - (counts - 1) * to_self) / other_pair_counts
+    @classmethod
+    def fit(cls, sample: ImageRows, dimensions: Mapping[str, int]) -> "IdentityModel":
+        """Fit to all images, and again without the outliers, which lower the mated scores."""
+        sample = sample.take(np.flatnonzero(find_checkable_images(sample, dimensions)))
+        is_checked = np.ones(len(sample), bool)
+        is_inlier = is_checked
+        expectation = Expectation(1.0, [])
+        for _ in range(2):
+            similarity = NormalizedSimilarity.fit(
+                sample.embeddings[is_inlier], sample.subject_indices[is_inlier], dimensions
+            )
+            expectation = Expectation.fit(sample.table, _cluster_images(sample, is_checked, similarity, expectation))
+            model = cls(dict(dimensions), similarity, expectation, Sketcher.fit(sample, similarity))
+            is_inlier = ~model.check_images(sample, is_checked).is_outlier
+        return model
 
-        matched_subject = np.full(len(embeddings), -1)
-        rows = np.flatnonzero(to_subject < SEARCH_THRESHOLD)
-        nearest, to_nearest = self._find_nearest(embeddings[rows], subject_indices[rows], 0)
-        threshold = self._compute_false_match_threshold(0.02) * self._compute_noise_scale(nearest)
-        is_match = to_nearest > np.maximum(np.maximum(MATCH_THRESHOLD, threshold), to_subject[rows] + MIN_MARGIN)
-        matched_subject[rows[is_match]] = nearest[is_match]
-        return IdentityCheck(to_subject, among_others, matched_subject)
+    def check_images(self, images: ImageRows, is_checked: np.ndarray) -> IdentityChecks:
+        """Check the images in the mask `is_checked` against one another."""
+        clusters = _cluster_images(images, is_checked, self.similarity, self.expectation)
+        expected = self.expectation.predict_similarities(images.table)
+        best_mates = np.zeros(len(images.subject_keys))  # No image can match better than its mates' quality allows.
+        np.maximum.at(best_mates, images.subject_indices[clusters.is_member], expected[clusters.is_member])
+        expected = np.minimum(expected, best_mates[images.subject_indices])
+        allowances = OUTLIER_THRESHOLD - self.expectation.compute_thresholds(
+            images.table, expected, clusters.mate_counts
+        )
+        similarities = clusters.similarities + allowances
+        agreeing_counts = images.count_in_subject(clusters.is_member | (similarities >= OUTLIER_THRESHOLD))
+        is_inherited = images.count_in_subject(is_checked & images.get_mask("is_inherited")) > 0
+        # A lone member is compared with the other images, so its value says nothing once one of them agrees with it.
+        is_lone_member = clusters.is_member & (images.count_in_subject(clusters.is_member) == 1)
+        is_confirmed = (agreeing_counts > 1) | is_inherited
+        is_trusted = (is_lone_member & is_confirmed) | images.get_mask("is_inherited")
+        similarities[is_trusted] = np.maximum(similarities[is_trusted], OUTLIER_THRESHOLD)
+        return IdentityChecks(clusters.similarities, similarities, clusters.is_member, is_confirmed)
 
-    def compare_with_other_images(
-        self, faces: np.ndarray, members: np.ndarray, subject_indices: np.ndarray
-    ) -> np.ndarray:
-        """Return the similarity of each of `faces` to a subject's images, except for its row of `members`."""
-        counts = self.image_counts[subject_indices]
-        total = counts * self.similarity.compare_rows(faces, self.centroids[subject_indices])
-        return (total - self.similarity.compare_rows(faces, members)) / np.where(counts > 1, counts - 1, np.nan)
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), default=np.ndarray.tolist)
 
-    def find_duplicates(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """Return pairs of subjects that are one person: the first in [start, stop), the second not before `start`."""
-        subjects = np.arange(start, min(stop, len(self.centroids)))
-        nearest, to_nearest = self._find_nearest(self.centroids[subjects], subjects, start)
-        within = np.maximum(self._compute_within_similarity(subjects), self._compute_within_similarity(nearest))
-        threshold = self._compute_false_match_threshold(0.002) * self._compute_noise_scale(subjects)
-        threshold = threshold * self._compute_noise_scale(nearest)
-        is_duplicate = to_nearest > np.maximum(np.maximum(MATCH_THRESHOLD, threshold), DUPLICATE_RATIO * within)
-        return list(zip(subjects[is_duplicate].tolist(), nearest[is_duplicate].tolist(), strict=True))
-
-    def _compare_with_centroids(self, embeddings: np.ndarray, subject_indices: np.ndarray) -> np.ndarray:
-        """Return each row's similarity to its subject's centroid, and that centroid's to itself."""
-        batches = []
-        for start in range(0, max(len(embeddings), 1), _BATCH_ROWS):
-            batch = slice(start, start + _BATCH_ROWS)
-            centroids = self.centroids[subject_indices[batch]]
-            batches.append([self.similarity.compare_rows(rows, centroids) for rows in (embeddings[batch], centroids)])
-        return np.hstack(batches)
-
-    def _compute_false_match_threshold(self, probability: float) -> float:
-        """Return the similarity that the nearest of all non-mated subjects exceeds with `probability`."""
-        return -NormalDist().inv_cdf(probability / len(self.centroids)) * self.similarity.non_mated_std
-
-    def _compute_noise_scale(self, subjects: np.ndarray) -> np.ndarray:
-        """Return the standard deviation of non-mated scores against each centroid, relative to a single image's."""
-        centroids = self.centroids[subjects]
-        squared_norms = self.similarity.compare_rows(centroids, centroids)
-        return np.sqrt(np.maximum(squared_norms / self.similarity.self_similarity, 0))
-
-    def _compute_within_similarity(self, subjects: np.ndarray) -> np.ndarray:
-        """Return the mean similarity within each subject, with a prior of one pair at the typical value of 1."""
-        centroids, counts = self.centroids[subjects], self.image_counts[subjects]
-        all_pairs = counts**2 * self.similarity.compare_rows(centroids, centroids)
-        return (all_pairs - counts * self.similarity.self_similarity + 2) / (counts * (counts - 1) + 2)
-
-    def _find_nearest(self, vectors: np.ndarray, excluded: np.ndarray, start: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return each vector's most similar subject from index `start` on, other than its `excluded` one."""
-        nearest, max_scores = np.zeros(len(vectors), np.int64), np.full(len(vectors), -np.inf)
-        weighted, rows = vectors * self.similarity.weights, np.arange(len(vectors))
-        for offset in range(start, len(self.centroids) if len(vectors) else 0, _TILE_SUBJECTS):
-            tile = slice(offset, offset + _TILE_SUBJECTS)
-            scores = weighted @ self.centroids[tile].T
-            is_in_tile = (excluded >= tile.start) & (excluded < tile.stop)
-            scores[rows[is_in_tile], excluded[is_in_tile] - offset] = -np.inf
-            scores[:, self.image_counts[tile] == 0] = -np.inf
-            columns = scores.argmax(axis=1)
-            is_nearer = scores[rows, columns] > max_scores
-            nearest[is_nearer], max_scores[is_nearer] = offset + columns[is_nearer], scores[rows, columns][is_nearer]
-        return nearest, max_scores - self.similarity.offset
+    @classmethod
+    def from_json(cls, text: str) -> "IdentityModel":
+        fields = json.loads(text)
+        curves = [QualityCurve(**curve) for curve in fields["expectation"]["curves"]]
+        return cls(
+            fields["dimensions"],
+            NormalizedSimilarity(**_restore_arrays(fields["similarity"])),
+            Expectation(**fields["expectation"] | {"curves": curves}),
+            Sketcher(**_restore_arrays(fields["sketcher"])),
+        )
 
 
-def select_replacements(
-    image_indices: np.ndarray, similarities: np.ndarray, primary_similarities: np.ndarray
+def find_checkable_images(images: ImageRows, dimensions: Mapping[str, int]) -> np.ndarray:
+    """Return a mask of the images with a subject and every embedding, except for inherited wrong references."""
+    mask = np.zeros(len(images), bool)
+    mask[find_complete_rows(images.embeddings, dimensions)] = True
+    return mask & images.get_mask("has_subject") & ~images.get_mask("is_wrong")
+
+
+def compute_other_means(images: ImageRows, is_included: np.ndarray, row_indices: np.ndarray) -> np.ndarray:
+    """Return for each of the included `row_indices` the mean embedding of its subject's other included images."""
+    sums = sum_by_group(images.embeddings, images.subject_indices, len(images.subject_keys), is_included)
+    other_counts = images.count_in_subject(is_included)[row_indices].astype(np.float32) - 1
+    return (sums[images.subject_indices[row_indices]] - images.embeddings[row_indices]) / other_counts[:, None]
+
+
+def compare_with_other_images(
+    images: ImageRows, is_included: np.ndarray, similarity: NormalizedSimilarity
 ) -> np.ndarray:
-    """Return the index of each image's best other face, if it matches the subject clearly better than the first."""
-    order = np.lexsort((-similarities, image_indices))
-    best = order[np.unique(image_indices[order], return_index=True)[1]]
-    return best[similarities[best] > np.maximum(MIN_REFERENCE_SIMILARITY, primary_similarities[best] + MIN_MARGIN)]
+    """Return the mean similarity of each included image to its subject's others. It is NaN if there are none."""
+    sums = sum_by_group(images.embeddings, images.subject_indices, len(images.subject_keys), is_included)
+    counts = images.count_in_subject(is_included)
+    totals = compute_group_scores(images.embeddings, sums * similarity.weights, images.subject_indices, is_included)
+    return (totals - counts * similarity.offset - similarity.self_similarity) / np.where(counts > 1, counts - 1, np.nan)
 
 
-def group_duplicates(subject_count: int, pairs: list[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
-    """Return for each subject one of its duplicates (or -1), and the first subject of its connected component."""
-    duplicate_indices = np.full(subject_count, -1)
-    if not pairs:
-        return duplicate_indices, np.arange(subject_count)
-    from scipy.sparse import coo_array, csgraph  # Importing csgraph takes 0.2 s.
+def _cluster_images(
+    images: ImageRows, is_checked: np.ndarray, similarity: NormalizedSimilarity, expectation: Expectation
+) -> Clusters:
+    votes = np.maximum(expectation.predict_conditions(images.table), _MIN_CONDITION_VOTE)
+    votes[find_profiles(images.table)] *= _PROFILE_VOTE
+    votes[images.get_mask("is_reference")] *= _GIVEN_REFERENCE_VOTE
+    votes[images.get_mask("is_inherited")] = _INHERITED_REFERENCE_VOTE
+    votes[~is_checked] = 0
+    return find_dominant_clusters(images.embeddings, images.subject_indices, votes, similarity)
 
-    left, right = np.array(sorted(pairs), np.int64).T
-    graph = coo_array((np.ones(len(left)), (left, right)), (subject_count, subject_count))
-    _, components = csgraph.connected_components(graph, directed=False)
-    duplicate_indices[right], duplicate_indices[left] = left, right
-    return duplicate_indices, np.unique(components, return_index=True)[1][components]
+
+def _restore_arrays(fields: dict) -> dict:
+    return {name: np.array(value, np.float32) if isinstance(value, list) else value for name, value in fields.items()}

@@ -6,67 +6,77 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from faceworth.schemas.columns import BANDS, SPLITS, list_quality_names
+from faceworth.schemas.columns import BANDS, FLAGS, SPLITS, list_quality_names
 from faceworth.schemas.job import ModelSpec
 from faceworth.schemas.options import Options
 from faceworth.schemas.run import Calibration
 from faceworth.scoring import utility
+from faceworth.scoring.groups import find_people
 from faceworth.scoring.portrait import find_portrait_violations
 
 type Columns = dict[str, pa.Array | pa.ChunkedArray | np.ndarray]
 
 
 def compute_utility_columns(means: pa.Table, calibrations: Mapping[str, Calibration], options: Options) -> Columns:
-    """Return the utilities, utility scores, label and band, from each comparator's mated and non-mated `means`."""
-    columns: Columns = {}
-    scores = {}
-    for name, calibration in calibrations.items():
-        columns[f"utility_{name}"] = utilities = utility.compute_utility(
-            mated_mean=means[f"mated_mean_{name}"].to_numpy(),
-            non_mated_mean=means[f"non_mated_mean_{name}"].to_numpy(),
+    """Return the utilities, utility scores, labels and band, from each comparator's mated and non-mated `means`."""
+    utilities = _compute_utilities(means, calibrations)
+    scores = _scale_utilities(utilities, calibrations, options)
+    labels = _compute_labels(scores, options)
+    pooled_scores = _scale_utilities(_compute_utilities(means, calibrations, "pooled_"), calibrations, options)
+    return {
+        **{f"utility_{name}": values for name, values in utilities.items()},
+        **{f"utility_score_{name}": values for name, values in scores.items()},
+        "label": labels,
+        "pooled_label": _compute_labels(pooled_scores, options),
+        "band": pa.array(BANDS).take(replace_nan_with_null(utility.compute_band_indices(labels)).cast(pa.int8())),
+    }
+
+
+def _compute_utilities(
+    means: pa.Table, calibrations: Mapping[str, Calibration], prefix: str = ""
+) -> dict[str, np.ndarray]:
+    return {
+        name: utility.compute_utility(
+            mated_mean=means[f"{prefix}mated_mean_{name}"].to_numpy(),
+            non_mated_mean=means[f"{prefix}non_mated_mean_{name}"].to_numpy(),
             calibration=calibration,
         )
-        scores[name] = utility.scale_utility(utilities, calibration, options.scale)
-    scores |= utility.fuse_scores(scores)
-    labels = np.where(np.isnan(scores["mean"]), np.nan, utility.round_half_up(scores[options.fusion]))
-    bands = pa.array(BANDS).take(replace_nan_with_null(utility.compute_band_indices(labels)).cast(pa.int8()))
-    return columns | {f"utility_score_{name}": scores[name] for name in scores} | {"label": labels, "band": bands}
-
-
-def compute_identity_columns(
-    subject_keys: pa.ChunkedArray,
-    checks: pa.Table,
-    is_reference: np.ndarray,
-    has_wrong_reference: np.ndarray,
-    identity_groups: pa.Table,
-) -> Columns:
-    """Return the split, the flags and the resembled subject. `identity_groups` has a row for each subject."""
-    subject_indices = np.searchsorted(identity_groups["subject_key"], subject_keys)
-    duplicates = identity_groups["duplicate_index"].to_numpy()[subject_indices]
-    split_keys, matches = identity_groups["split_key"].to_numpy(), checks["matched_subject"].to_numpy()
-    is_mislabelled = find_mislabelled(subject_keys, checks, identity_groups)
-    flags = {
-        "wrong_subject": is_mislabelled,
-        "weak_reference": is_reference & np.asarray(checks["is_outlier"]),
-        "wrong_reference": has_wrong_reference,
-        "duplicate_subject": duplicates >= 0,
+        for name, calibration in calibrations.items()
     }
-    resembled_indices = np.where(is_mislabelled, matches, duplicates)
-    resembled = identity_groups.take(pa.array(resembled_indices, mask=resembled_indices < 0))
+
+
+def _scale_utilities(
+    utilities: Mapping[str, np.ndarray], calibrations: Mapping[str, Calibration], options: Options
+) -> dict[str, np.ndarray]:
+    """Return the utility score of each comparator and of each fusion."""
+    scores = {name: utility.scale_utility(utilities[name], calibrations[name], options.scale) for name in utilities}
+    return scores | utility.fuse_scores(scores)
+
+
+def _compute_labels(scores: Mapping[str, np.ndarray], options: Options) -> np.ndarray:
+    """A label needs a score from every comparator, whatever the fusion."""
+    return np.where(np.isnan(scores["mean"]), np.nan, utility.round_half_up(scores[options.fusion]))
+
+
+def compute_identity_columns(subject_keys: np.ndarray, results: pa.Table, people: pa.Table) -> Columns:
+    """Return the split, the flags and the resembled subject.
+
+    Args:
+        results: Each row's `resembled_key`, and a column for each flag but `duplicate_subject`.
+        people: A table in PEOPLE_SCHEMA.
+    """
+    subjects = find_people(people, subject_keys)
+    has_alias = subjects["alias_key"].to_numpy() != subject_keys
+    flags = {name: has_alias if name == "duplicate_subject" else np.asarray(results[name]) for name in FLAGS}
+    alias_keys = pc.if_else(has_alias, subjects["alias_key"], None)
+    resembled_keys = pc.if_else(results["wrong_subject"], results["resembled_key"], alias_keys)
+    resembled = find_people(people, pc.coalesce(resembled_keys, subject_keys).to_numpy())
     return {
-        "split": pa.array(SPLITS).take(utility.compute_split_indices(split_keys[subject_indices])),
-        "flags": _list_true_names(flags, is_null=np.zeros(len(is_reference), bool)),
-        "resembles_dataset": resembled["dataset"],
-        "resembles_subject": resembled["subject"],
+        "split": pa.array(SPLITS).take(subjects["split_index"]),
+        "flags": _list_true_names(flags, is_null=np.zeros(len(results), bool)),
+        "resembles_dataset": pc.if_else(resembled_keys.is_valid(), resembled["dataset"], None),
+        "resembles_subject": pc.if_else(resembled_keys.is_valid(), resembled["subject"], None),
     }
-
-
-def find_mislabelled(subject_keys: pa.ChunkedArray, checks: pa.Table, identity_groups: pa.Table) -> np.ndarray:
-    """Return a mask of the images that match another subject, unless that is a duplicate of their own."""
-    split_keys, matches = identity_groups["split_key"].to_numpy(), checks["matched_subject"].to_numpy()
-    return (matches >= 0) & (
-        split_keys[matches] != split_keys[np.searchsorted(identity_groups["subject_key"], subject_keys)]
-    )
 
 
 def name_quality_columns(models: Iterable[ModelSpec], qualities: Mapping[str, np.ndarray]) -> Columns:

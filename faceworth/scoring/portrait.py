@@ -6,6 +6,7 @@ import pyarrow as pa
 from faceworth.schemas.columns import MEASURES
 
 PORTRAIT_COLUMNS = (*MEASURES, "face_count")
+_MIN_PROFILE_YAW = 45  # Degrees. Beyond it, one eye is hidden and every comparator's scores fall.
 _PITCH_UNCERTAINTY = 10  # Degrees. Five landmarks confound pitch with the length of the nose.
 
 
@@ -27,6 +28,11 @@ def find_portraits(faces: pa.Table) -> np.ndarray:
     """Return a mask of the rows that are roughly frontal, and show no clear occlusion or expression."""
     measures = _get_measures(faces)
     return ~((np.abs(measures["yaw"]) > 25) | (measures["occlusion"] > 1.2) | (measures["expression"] > 1.3))
+
+
+def find_profiles(faces: pa.Table) -> np.ndarray:
+    """Return a mask of the rows that are known to show a profile."""
+    return np.abs(faces["yaw"].to_numpy()) >= _MIN_PROFILE_YAW
 
 
 def compute_portrait_penalty(faces: pa.Table) -> np.ndarray:

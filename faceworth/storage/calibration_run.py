@@ -1,23 +1,31 @@
 """The earlier run that `--calibration` names."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from faceworth.schemas.columns import REFERENCE_SCHEMA, cast_to_schema
-from faceworth.schemas.errors import FaceworthError
+from faceworth.schemas.errors import CorruptFileError, FaceworthError
 from faceworth.schemas.fingerprints import hash_keys
 from faceworth.schemas.job import Job
-from faceworth.scoring.embeddings import split_by_comparator
+from faceworth.schemas.run import Run
+from faceworth.storage import filesystem
+from faceworth.storage.gallery import GalleryStore, GalleryTable
 from faceworth.storage.labels import read_run
+from faceworth.storage.legacy_gallery import convert_legacy_gallery
+from faceworth.storage.prefetch import prefetch
 from faceworth.storage.work_directory import WorkFile, open_retained_files
+
+_FIRST_SHARDED_FORMAT = 3
 
 
 class CalibrationRun:
     def __init__(self, directory: str) -> None:
-        self.run, self._directory = read_run(directory), directory
+        self.run = read_run(directory)
+        self._directory = directory
         self._work_directory = open_retained_files(directory, self.run, "--calibration")
 
     def validate_job(self, job: Job) -> None:
@@ -39,30 +47,75 @@ class CalibrationRun:
 
     def validate_subjects(self, job: Job, subjects: pa.Table) -> None:
         """Raise FaceworthError if references would be selected for this run's subjects, under another data set name."""
-        references = self.read_references(["dataset", "subject_key"])
-        datasets = references["dataset"].unique().to_pylist()
+        earlier = self._read_subjects()
+        datasets = earlier["dataset"].unique().to_pylist()
         for source in job.inputs:
             names = subjects["subject"].filter(pc.equal(subjects["dataset"], source.dataset)).to_pylist()
             for dataset in datasets if source.selects_references and source.dataset not in datasets else ():
-                if 2 * np.isin(hash_keys(dataset, names), references["subject_key"]).sum() > len(names):
+                if 2 * np.isin(hash_keys(dataset, names), earlier["subject_key"]).sum() > len(names):
                     raise FaceworthError(
                         f"most subjects of {source.dataset} have the names of those of {dataset} in {self._directory}. "
                         f"If they are the same people, write {dataset}=INPUT; if not, name their references"
                     )
 
-    def read_references(self, columns: list[str] | None = None) -> pa.Table:
-        references = cast_to_schema(self._work_directory.read_table(WorkFile.REFERENCES), REFERENCE_SCHEMA)
-        return references.select(columns or REFERENCE_SCHEMA.names)
-
-    def read_reference_embeddings(self, dimensions: Mapping[str, int]) -> np.ndarray:
-        """Return the references' embeddings, concatenated in the order of `dimensions`."""
+    def copy_gallery(self, target: GalleryStore, dimensions: Mapping[str, int]) -> None:
+        """Give `target` this run's gallery. Its shards are linked or copied by the file system, not loaded."""
         if self.run.dimensions != dimensions:
             raise self._create_model_error(f"its embeddings have the dimensions {self.run.dimensions}")
-        matrix = self._work_directory.read_matrix(WorkFile.REFERENCES, sum(dimensions.values()))
-        if list(self.run.dimensions) == list(dimensions):
-            return matrix
-        views = split_by_comparator(matrix, self.run.dimensions)
-        return np.hstack([views[name] for name in dimensions])
+        if self._is_legacy:
+            convert_legacy_gallery(self._directory, target)
+            return
+        source = GalleryStore(self._work_directory)
+        with self._require_gallery():
+            for name in GalleryTable:
+                target.write_table(name, source.read_table(name))
+            path_pairs = zip(source.list_shard_paths(), target.list_shard_paths(), strict=True)
+            list(prefetch(_link_file, path_pairs, target.work_directory.io_concurrency))
+
+    @property
+    def _is_legacy(self) -> bool:
+        return self.run.format_version < _FIRST_SHARDED_FORMAT
+
+    def _read_subjects(self) -> pa.Table:
+        columns = ["dataset", "subject_key"]
+        with self._require_gallery():
+            if self._is_legacy:
+                return self._work_directory.read_table(WorkFile.LEGACY_REFERENCES, columns=columns)
+            return GalleryStore(self._work_directory).read_table(GalleryTable.PEOPLE, columns)
+
+    @contextmanager
+    def _require_gallery(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise FaceworthError(
+                f"--calibration requires the gallery in {self._work_directory.path}, which is incomplete; "
+                "rerun `faceworth label` to restore it"
+            ) from None
 
     def _create_model_error(self, cause: str) -> FaceworthError:
         return FaceworthError(f"the calibration in {self._directory} is from other models: {cause}")
+
+
+def verify_retained_files(directory: str, run: Run) -> None:
+    """Raise FaceworthError unless all that a run of the current format retains in its work directory is intact."""
+    work_directory = open_retained_files(directory, run, "a rerun")
+    try:
+        if run.has_labels:
+            GalleryStore(work_directory).verify_files()
+    except FileNotFoundError:
+        raise CorruptFileError(f"the gallery in {work_directory.path} is incomplete") from None
+
+
+def _link_file(paths: tuple[str, str]) -> None:
+    """Files are replaced and never changed, so two runs can share one."""
+    source_path, target_path = paths
+    if filesystem.is_remote(source_path) and source_path.partition(":")[0] == target_path.partition(":")[0]:
+        filesystem.copy_files([source_path], [target_path])
+        return
+    if not filesystem.is_remote(target_path):
+        filesystem.make_directory(os.path.dirname(target_path), private=True)
+        with suppress(OSError):  # Another file system, or one without hard links
+            os.link(source_path, target_path)
+            return
+    filesystem.copy_file(source_path, target_path, private=True)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -113,18 +114,26 @@ class EmbeddingStore:
         return embeddings, np.column_stack([column.to_numpy() for column in qualities.columns])
 
     def read_partition_embeddings(
-        self, partition: Partition, dimensions: Mapping[str, int]
+        self, partition: Partition, dimensions: Mapping[str, int], row_indices: np.ndarray | None = None
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """Return the concatenated embeddings of the comparators in `dimensions`, and each one's qualities."""
-        matrix = np.zeros((partition.row_count, sum(dimensions.values())), np.float32)
-        all_qualities = {name: np.empty((partition.row_count, len(STORED_QUALITIES))) for name in dimensions}
+        """Return the concatenated embeddings of the comparators in `dimensions`, and each one's qualities.
+
+        With the ascending `row_indices`, return only those rows, and read only the blocks that contain one.
+        """
+        rows = np.arange(partition.row_count) if row_indices is None else row_indices
+        bounds = np.searchsorted(rows, [*(block.offset for block in partition.blocks), partition.row_count])
+        spans = {block: slice(*span) for block, span in zip(partition.blocks, pairwise(bounds), strict=True)}
+        blocks = [block for block, span in spans.items() if span.start < span.stop]
+        matrix = np.zeros((len(rows), sum(dimensions.values())), np.float32)
+        all_qualities = {name: np.empty((len(rows), len(STORED_QUALITIES))) for name in dimensions}
         for name, view in split_by_comparator(matrix, dimensions).items():
-            shards = prefetch(partial(self._read_block_embeddings, name), partition.blocks, self.io_concurrency)
-            for block, (embeddings, qualities) in zip(partition.blocks, shards, strict=True):
+            shards = prefetch(partial(self._read_block_embeddings, name), blocks, self.io_concurrency)
+            for block, (embeddings, qualities) in zip(blocks, shards, strict=True):
                 if embeddings.shape[1] not in (0, dimensions[name]):
                     raise create_dimension_error(name, dimensions[name], embeddings.shape[1])
-                rows = slice(block.offset, block.offset + block.row_count)
-                view[rows, : embeddings.shape[1]], all_qualities[name][rows] = embeddings, qualities
+                block_rows = _convert_to_slice(rows[spans[block]] - block.offset)
+                view[spans[block], : embeddings.shape[1]] = embeddings[block_rows]
+                all_qualities[name][spans[block]] = qualities[block_rows]
         return matrix, all_qualities
 
     def take_embeddings(
@@ -165,6 +174,12 @@ class EmbeddingStore:
             return parquet_files.read_table(path, columns)
         except FileNotFoundError:
             raise CorruptFileError(f"{path} is missing; rerun `faceworth label` to recompute it") from None
+
+
+def _convert_to_slice(indices: np.ndarray) -> slice | np.ndarray:
+    """Return ascending `indices` as a slice if they are consecutive, because slicing does not copy."""
+    is_consecutive = indices[-1] - indices[0] + 1 == len(indices)
+    return slice(indices[0], indices[-1] + 1) if is_consecutive else indices
 
 
 def open_embedding_store(plan: Plan) -> EmbeddingStore:

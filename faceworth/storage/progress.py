@@ -23,8 +23,9 @@ class Stage(StrEnum):
 
     LISTING = "listing"
     EMBEDDING = "embedding"
-    CENTROIDS = "centroids"
+    GROUPING = "grouping"
     GROUP_PHOTOS = "group_photos"
+    CENTROIDS = "centroids"
     IDENTITY_CHECKS = "identity_checks"
     REFERENCES = "references"
     SCORING = "scoring"

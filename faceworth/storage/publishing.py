@@ -13,7 +13,7 @@ from faceworth.storage import filesystem
 from faceworth.storage.directories import delete_directory, list_files
 from faceworth.storage.labels import STAGING_DIRECTORY, find_run, list_part_files
 from faceworth.storage.ownership import assert_owner
-from faceworth.storage.work_directory import RETAINED_FILES, get_work_directory
+from faceworth.storage.work_directory import RETAINED_NAMES, get_work_directory
 from faceworth.storage.write_guard import OutputKind, has_signature
 
 _RESULT_DIRECTORIES = ("labels", "scores", "qualities")
@@ -67,7 +67,7 @@ def delete_temporary_files(job: Job, published: Run) -> None:
     assert_owner(directory, job.id)
     delete_directory(f"{directory}/{STAGING_DIRECTORY}", keep=lambda name: not _match_run_id(name))
     delete_directory(f"{directory}/embeddings/runs", keep=lambda name: name == published.id or not _match_run_id(name))
-    delete_directory(get_work_directory(directory, published.id), keep=lambda file: file in RETAINED_FILES)
+    delete_directory(get_work_directory(directory, published.id), keep=lambda name: name in RETAINED_NAMES)
 
 
 def delete_failed_job_files(job: Job) -> None:

@@ -15,7 +15,7 @@ from faceworth.scoring.label_columns import format_digests
 from faceworth.storage import filesystem, parquet_files
 from faceworth.storage.embedding_store import EmbeddingStore
 from faceworth.storage.labels import iter_labels, list_label_files, list_part_files, read_run
-from faceworth.storage.work_directory import PARTITIONS_FILE, WorkDirectory, get_work_directory, open_retained_files
+from faceworth.storage.work_directory import WorkDirectory, get_work_directory, open_retained_files
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class RunReader:
         """Raises FaceworthError, naming `required_by`, if the labels or the embeddings are missing."""
         directory, run = filesystem.normalize_path(output_directory), read_run(output_directory)
         labels_directory = list_label_files(directory)[0].rpartition("/")[0]
-        open_retained_files(directory, run, required_by, [PARTITIONS_FILE])
+        open_retained_files(directory, run, required_by)
         return cls(directory, run, labels_directory)
 
     def iter_tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:

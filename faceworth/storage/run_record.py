@@ -7,12 +7,12 @@ from importlib.metadata import distributions
 from typing import Any
 
 from faceworth import __version__
-from faceworth.schemas.columns import BANDS, FLAGS, ROLES, SPLITS, STATUSES
+from faceworth.schemas.columns import BANDS, FLAGS, REFERENCE_ORIGINS, ROLES, SPLITS, STATUSES
 from faceworth.schemas.job import FACE_TABLE, QUALITY_PREFIX, ModelSpec
 from faceworth.schemas.run import FORMAT_VERSION, Run
 from faceworth.schemas.stages import CalibratedRun, LabelCounts, Plan, StageResult
 from faceworth.storage.embedding_store import open_embedding_store
-from faceworth.storage.work_directory import list_retained_files, open_work_directory
+from faceworth.storage.work_directory import PARTITIONS_FILE, open_work_directory
 
 _LIBRARIES = ("apache-beam", "numpy", "pyarrow", "torch", "openvino", "pillow", "facenet-pytorch")
 _COUNTED_VALUES = {
@@ -22,7 +22,9 @@ _COUNTED_VALUES = {
     "band": BANDS,
     "split": SPLITS,
     "flags": FLAGS,
-    "reference_origin": ("given", "selected"),
+    "reference_origin": REFERENCE_ORIGINS,
+    "variant_band": BANDS,
+    "missed_portrait": REFERENCE_ORIGINS,
 }
 
 
@@ -69,9 +71,10 @@ def create_run_record(run: StageResult, label_counts: LabelCounts) -> Run:
         },
         tables=plan.table_names,
         notes=list(plan.counts.notes),
-        checksums=open_work_directory(job).compute_checksums(list_retained_files(job.options.command == "label")),
+        checksums=open_work_directory(job).compute_checksums([PARTITIONS_FILE]),
         models={
             spec.name.removeprefix(QUALITY_PREFIX): _describe_model(spec)
+            | {"preprocess": spec.preprocessing and str(spec.preprocessing)}
             | _describe_runtimes(plan, spec.name, "float32")
             for spec in job.comparators
             if spec.kind == "quality"

@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import xxhash
 
@@ -15,32 +14,46 @@ from faceworth.schemas.errors import CorruptFileError, FaceworthError
 from faceworth.schemas.job import Job, Partition
 from faceworth.schemas.run import Run
 from faceworth.storage import filesystem, parquet_files
+from faceworth.storage.prefetch import prefetch
 
+# Part of the storage format
 PARTITIONS_FILE = "parts.json"
-RETAINED_FILES = (PARTITIONS_FILE, "references.parquet", "references.f32")  # Part of the storage format
+GALLERY_DIRECTORY = "gallery"
+LEGACY_GALLERY_FILES = ("references.parquet", "references.f32")  # Formats 1 and 2
+RETAINED_NAMES = (PARTITIONS_FILE, GALLERY_DIRECTORY, *LEGACY_GALLERY_FILES)
+
+_MAX_SKIPPED_BYTES = 1 << 18  # Reading that much costs less than another request.
 
 
 class WorkFile(StrEnum):
-    """The kinds of intermediate files. Each is a Parquet table, a raw array or both, and may have shards."""
+    """The kinds of intermediate files. Each is a Parquet table, a raw array or segments, and may have shards."""
 
     LISTING = "listing"  # The samples of one listing task, before they are divided into partitions
     SAMPLES = "samples"  # By partition, in SAMPLE_SCHEMA
-    SUBJECTS = "subjects"  # One row for each subject, sorted by key. Its row number is the subject index.
-    SUBJECT_SUMS = "subject_sums"  # By partition: the sum of each subject's embeddings
-    FIRST_EMBEDDINGS = "first_embeddings"  # By partition: one embedding of each subject of the non-mated sample
-    CENTROIDS = "centroids"  # By range of subjects
-    CENTROID_CORRECTIONS = "centroid_corrections"  # By partition: how replaced faces change their subjects' sums
-    NON_MATED_SAMPLE = "non_mated_sample"
-    IDENTITY_CHECKS = "identity_checks"  # By partition
-    IDENTITY_GROUPS = "identity_groups"  # SUBJECTS, with each subject's duplicate and split key
-    PARTITION_REFERENCES = "partition_references"
-    REFERENCES = "references"  # The gallery
-    MEAN_SCORES = "mean_scores"  # By partition
+    SUBJECTS = "subjects"  # One row for each subject, sorted by key
+    RANGES = "ranges"  # One row for each range of subjects
+    SUBJECT_RANGES = "subject_ranges"  # The range of each subject
+    FOREIGN_ROWS = "foreign_rows"  # By partition, a segment for each other range: its rows with their embeddings
+    GROUP_PHOTOS = "group_photos"  # By range, a segment for each partition: the photos whose other faces are tried
+    IDENTITY_CHECKS = "identity_checks"  # By range
+    OUTLIERS = "outliers"  # By range: the images that are searched for among the other subjects
+    MATCHES = "matches"  # By range: the outliers that resemble another subject
+    ROLES = "roles"  # By range
+    MEAN_SCORES = "mean_scores"  # By range, a segment for each partition
+    POOL_MEANS = "pool_means"  # Likewise, with --augment: the vector that gives each probe its `pooled_label`
+    VARIANT_SCORES = "variant_scores"  # By partition of variants
+    INHERITED = "inherited"  # The gallery tables of `--calibration`
+    GALLERY = GALLERY_DIRECTORY
+    LEGACY_REFERENCES = "references"  # The gallery of formats 1 and 2
 
 
 @dataclass(frozen=True)
 class WorkDirectory:
     path: str
+
+    @property
+    def io_concurrency(self) -> int:
+        return filesystem.get_io_concurrency(self.path)
 
     def write_table(self, kind: WorkFile, table: pa.Table, shard: str = "") -> None:
         # Without dictionaries, these mostly unique values are smaller and are read twice as fast.
@@ -54,25 +67,50 @@ class WorkDirectory:
     def get_table_path(self, kind: WorkFile, shard: str = "") -> str:
         return f"{self._get_stem(kind, shard)}.parquet"
 
-    def write_matrix(self, kind: WorkFile, row_groups: Iterable[np.ndarray], shard: str = "") -> None:
-        """Write the concatenation of `row_groups` as raw little-endian float32 values."""
-        with filesystem.open_atomic(f"{self._get_stem(kind, shard)}.f32", private=True) as file:
-            for rows in row_groups:
-                file.write(np.ascontiguousarray(rows, "<f4").data)
+    def write_matrix(self, kind: WorkFile, matrix: np.ndarray, shard: str = "") -> None:
+        """Write raw little-endian float32 values."""
+        with filesystem.open_atomic(self.get_matrix_path(kind, shard), private=True) as file:
+            file.write(np.ascontiguousarray(matrix, "<f4").ravel().data)
 
-    def read_matrix(self, kind: WorkFile, dimension: int, shard: str = "") -> np.ndarray:
-        return np.frombuffer(filesystem.read_bytes(f"{self._get_stem(kind, shard)}.f32"), "<f4").reshape(-1, dimension)
+    def read_matrix_rows(self, kind: WorkFile, dimension: int, row_indices: np.ndarray, shard: str = "") -> np.ndarray:
+        """Return the rows at the ascending `row_indices`, with one request for each cluster of them."""
+        path = self.get_matrix_path(kind, shard)
+        row_bytes = 4 * dimension
 
-    def write_records(self, kind: WorkFile, records: np.ndarray, shard: str) -> None:
-        """Write a structured array, of which `read_records` can read any range."""
-        filesystem.write_bytes(f"{self._get_stem(kind, shard)}.bin", records.tobytes(), private=True)
+        def read_cluster(indices: np.ndarray) -> np.ndarray:
+            row_count = int(indices[-1] - indices[0]) + 1
+            data = filesystem.read_bytes(path, int(indices[0]) * row_bytes, row_count * row_bytes)
+            if len(data) != row_count * row_bytes:
+                raise parquet_files.create_corruption_error(path)
+            rows = np.frombuffer(data, "<f4").reshape(row_count, dimension)
+            return rows if row_count == len(indices) else rows[indices - indices[0]]
 
-    def read_records(self, kind: WorkFile, dtype: npt.DTypeLike, shard: str, start: int, stop: int) -> np.ndarray:
+        if len(row_indices) == 0:
+            return np.zeros((0, dimension), np.float32)
+        gaps = np.flatnonzero(np.diff(row_indices) * row_bytes > _MAX_SKIPPED_BYTES)
+        clusters = list(prefetch(read_cluster, np.split(row_indices, gaps + 1), self.io_concurrency))
+        return clusters[0] if len(clusters) == 1 else np.concatenate(clusters)
+
+    def get_matrix_path(self, kind: WorkFile, shard: str = "") -> str:
+        return f"{self._get_stem(kind, shard)}.f32"
+
+    def write_segments(self, kind: WorkFile, shard: str, tables: Mapping[int, pa.Table], segment_count: int) -> None:
+        """Write tables that `read_segment` reads one at a time: their offsets, followed by an Arrow stream for each."""
+        streams = {index: _serialize_table(table) for index, table in sorted(tables.items())}
+        sizes = np.zeros(segment_count + 1, "<i8")
+        sizes[0] = sizes.nbytes
+        for index, stream in streams.items():
+            sizes[index + 1] = stream.size
+        with filesystem.open_atomic(f"{self._get_stem(kind, shard)}.segments", private=True) as file:
+            file.writelines([sizes.cumsum().tobytes(), *streams.values()])
+
+    def read_segment(self, kind: WorkFile, shard: str, index: int) -> pa.Table | None:
+        """Return the table that was written under `index`, or None."""
+        path = f"{self._get_stem(kind, shard)}.segments"
+        start, stop = np.frombuffer(filesystem.read_bytes(path, 8 * index, 16), "<i8").tolist()
         if start == stop:
-            return np.empty(0, dtype)
-        size = np.dtype(dtype).itemsize
-        data = filesystem.read_bytes(f"{self._get_stem(kind, shard)}.bin", start * size, (stop - start) * size)
-        return np.frombuffer(data, dtype)
+            return None
+        return pa.ipc.open_stream(filesystem.read_bytes(path, start, stop - start)).read_all()
 
     def write_partitions(self, partitions: Iterable[Partition]) -> None:
         document = [
@@ -101,6 +139,13 @@ class WorkDirectory:
         return f"{self.path}/{kind}/{shard}" if shard else f"{self.path}/{kind}"
 
 
+def _serialize_table(table: pa.Table) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
 def get_work_directory(output_directory: str, run_id: str) -> str:
     return f"{output_directory}/embeddings/runs/{run_id}"
 
@@ -110,9 +155,9 @@ def open_work_directory(job: Job) -> WorkDirectory:
 
 
 def open_retained_files(
-    output_directory: str, run: Run, required_by: str, names: Iterable[str] | None = None
+    output_directory: str, run: Run, required_by: str, names: Iterable[str] = (PARTITIONS_FILE,)
 ) -> WorkDirectory:
-    """Open a run's work directory, and verify the retained files `names`, or all.
+    """Open a run's work directory, and verify the retained files `names`.
 
     Raises:
         FaceworthError: If one is missing or corrupt. The message names `required_by`.
@@ -120,7 +165,7 @@ def open_retained_files(
     work_directory = WorkDirectory(get_work_directory(output_directory, run.id))
     remedy = "rerun `faceworth label` to restore it"
     try:
-        checksums = work_directory.compute_checksums(names or list_retained_files(run.has_labels))
+        checksums = work_directory.compute_checksums(names)
     except FileNotFoundError:
         raise FaceworthError(
             f"{required_by} requires {output_directory}/embeddings, which is missing; {remedy}"
@@ -129,7 +174,3 @@ def open_retained_files(
         if run.checksums.get(name, checksum) != checksum:
             raise CorruptFileError(f"{required_by} requires {work_directory.path}/{name}, which is corrupt; {remedy}")
     return work_directory
-
-
-def list_retained_files(has_references: bool) -> tuple[str, ...]:
-    return RETAINED_FILES if has_references else (PARTITIONS_FILE,)

@@ -1,75 +1,57 @@
-"""Finding the probes that are copies of a reference, whose scores would describe the copying and not the image."""
+"""Finding the repeats of a photo within a subject. Where embeddings leave it open, the pixels decide."""
+
+from functools import lru_cache
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from faceworth.inference.hardware import get_cpu_count
 from faceworth.schemas.job import Job
-from faceworth.scoring.gallery import score_mated_pairs
+from faceworth.scoring.image_rows import ImageRows
+from faceworth.scoring.repeats import find_identical_pairs, find_similar_pairs, select_originals
 from faceworth.storage import filesystem
+from faceworth.storage.labels import has_value
 from faceworth.storage.prefetch import prefetch
 
-IDENTICAL_SCORE = 0.9999
-_MIN_IDENTIFYING_DIMENSION = 32  # With fewer, two photos can have the same embedding.
-_MIN_SCORE_WITHOUT_PIXELS = 0.98
-# The pixels are compared above these mean scores. The lower one is for a much smaller face in the same pose.
-_MIN_SCORE, _MIN_REDUCED_SCORE = 0.85, 0.6
-_MIN_EYE_DISTANCE, _MAX_REDUCED_EYE_DISTANCE, _MIN_REDUCTION, _MAX_POSE_DIFFERENCE = 8, 20, 1.5, 12
+_MIN_SCORE_WITHOUT_PIXELS = 0.98  # Few separate shots reach it.
+_CACHED_CROP_COUNT = 1024  # The pairs are ordered by row, so an image is rarely decoded twice.
 
 
-def find_copies(
-    job: Job,
-    images: pa.Table,
-    embeddings: np.ndarray,
-    is_probe: np.ndarray,
-    references: pa.Table,
-    reference_embeddings: np.ndarray,
-) -> np.ndarray:
-    """Return a mask of the probes with a reference's bytes, or that show the same photo as a mated reference.
+def find_originals(job: Job, images: ImageRows) -> np.ndarray:
+    """Return for each of `images` the row of the best copy of its photo, which is its own unless it is a repeat."""
+    mask = has_value(images.table, "status", "ok") & images.get_mask("has_subject")
+    if job.options.allow_copies and not job.has_images:
+        return np.arange(len(images))
+    pairs = find_identical_pairs(images, mask, job.has_images)
+    if job.has_images and not job.options.allow_copies:
+        mask[pairs[:, 1]] = False
+        pairs = np.concatenate([pairs, _find_near_copies(job, images, mask)])
+    file_sizes = np.zeros(len(images), np.int64)
+    if job.has_images:
+        rows = np.unique(pairs)
+        tokens = images.table["change_token"].take(rows).fill_null("").to_pylist()
+        file_sizes[rows] = list(map(filesystem.parse_file_size, tokens))
+    return select_originals(images, pairs, file_sizes)
 
-    Args:
-        images: The subject_key, uri, digest, face and portrait measures of each row of `embeddings`.
-        embeddings: All comparators' embeddings, concatenated as in `reference_embeddings`.
-    """
-    is_copy = is_probe & np.asarray(pc.is_in(images["digest"], references["digest"], skip_nulls=True))
-    if job.options.allow_copies:
-        return is_copy
-    keys, reference_keys = (table["subject_key"].to_numpy() for table in (images, references))
-    rows, reference_rows, scores = score_mated_pairs(
-        embeddings,
-        keys,
-        reference_embeddings,
-        reference_keys,
-        is_probe & ~is_copy,
-        _MIN_REDUCED_SCORE * len(job.comparators),
-    )
-    scores /= len(job.comparators)
-    if not job.has_images:
-        is_copy[rows[(scores > IDENTICAL_SCORE) & (embeddings.shape[1] >= _MIN_IDENTIFYING_DIMENSION)]] = True
-        return is_copy
 
-    def get_pair_values(name: str) -> np.ndarray:
-        return np.abs([images[name].to_numpy()[rows], references[name].to_numpy()[reference_rows]])
+def _find_near_copies(job: Job, images: ImageRows, mask: np.ndarray) -> np.ndarray:
+    pairs, scores = find_similar_pairs(images, mask, len(job.comparators))
+    if len(pairs) == 0:
+        return pairs
+    from faceworth.imaging.near_copies import is_near_copy  # A run without candidates imports no image library.
+    from faceworth.training.crops import find_crop
 
-    smaller, larger = np.sort(get_pair_values("eye_distance"), axis=0)
-    has_other_pose = np.any(
-        [np.ptp(get_pair_values(name), axis=0) > _MAX_POSE_DIFFERENCE for name in ("yaw", "pitch")], 0
-    )
-    is_reduced = (smaller < _MAX_REDUCED_EYE_DISTANCE) & (larger > _MIN_REDUCTION * smaller) & ~has_other_pose
-    is_candidate = (scores > np.where(is_reduced, _MIN_REDUCED_SCORE, _MIN_SCORE)) & ~(larger < _MIN_EYE_DISTANCE)
+    faces = images.table.select(["uri", "sample_id", "digest", "box", "landmarks"])
+    eye_distances = images.get_values("eye_distance")
+
+    @lru_cache(_CACHED_CROP_COUNT)
+    def read_crop(row: int) -> np.ndarray | None:
+        return find_crop(faces.slice(row, 1))
 
     def compare_pair(index: int) -> bool:
-        from faceworth.imaging.near_copies import is_near_copy  # A run without candidates imports no image library.
-        from faceworth.training.crops import find_crop
-
-        crops = find_crop(images.slice(rows[index], 1)), find_crop(references.slice(reference_rows[index], 1))
-        if crops[0] is None or crops[1] is None:  # The image of a calibration's reference may no longer exist.
+        first, second = map(read_crop, pairs[index].tolist())
+        if first is None or second is None:  # The image of a calibration's reference may no longer exist.
             return scores[index] > _MIN_SCORE_WITHOUT_PIXELS
-        return is_near_copy(crops[0], crops[1], smaller[index])
+        return is_near_copy(first, second, eye_distances[pairs[index]].min())
 
-    candidates = np.flatnonzero(is_candidate)
     thread_count = max(get_cpu_count(), filesystem.get_io_concurrency(job.inputs[0].path))
-    is_same_photo = np.array(list(prefetch(compare_pair, candidates.tolist(), thread_count)), bool)
-    is_copy[rows[candidates[is_same_photo]]] = True
-    return is_copy
+    return pairs[np.array(list(prefetch(compare_pair, range(len(pairs)), thread_count)), bool)]

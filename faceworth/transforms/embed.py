@@ -25,10 +25,10 @@ from faceworth.storage.prefetch import prefetch
 from faceworth.storage.progress import Stage
 from faceworth.storage.removal_check import validate_removals
 from faceworth.transforms import metrics
-from faceworth.transforms.centroids import ComputeCentroids
 from faceworth.transforms.embedding_worker import EmbeddingWorker
 from faceworth.transforms.fan_out import DataclassTransform, MapTasks, MergeFn
 from faceworth.transforms.group_photos import ReselectFaces
+from faceworth.transforms.grouping import GroupBySubject
 
 if TYPE_CHECKING:
     from faceworth.transforms.embed_block import BlockEmbedder
@@ -56,7 +56,7 @@ class EmbedFaces(DataclassTransform):
         return (
             plans
             | EmbedBlocks(self.accelerator, shared_worker)
-            | ComputeCentroids()
+            | GroupBySubject()
             | ReselectFaces(self.accelerator, shared_worker)
         )
 

@@ -1,6 +1,6 @@
 """Finding the subject's face in a photo whose primary face is a bystander's."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from operator import methodcaller
 
@@ -12,49 +12,75 @@ from apache_beam.utils.shared import Shared
 
 from faceworth.schemas.fingerprints import compute_fingerprint
 from faceworth.schemas.job import OTHER_FACES_PREFIX, Block, Partition
-from faceworth.schemas.stages import CentroidRun, EmbeddedRun
+from faceworth.schemas.stages import EmbeddedRun, GroupedRun
 from faceworth.scoring.embeddings import find_complete_rows
-from faceworth.scoring.identity import SEARCH_THRESHOLD, select_replacements
+from faceworth.scoring.identity import compare_with_other_images, compute_other_means, find_checkable_images
+from faceworth.scoring.image_rows import ImageRows
+from faceworth.scoring.matching import SEARCH_THRESHOLD
 from faceworth.storage.embedding_store import open_embedding_store
 from faceworth.storage.progress import Stage
 from faceworth.storage.work_directory import WorkFile, open_work_directory
-from faceworth.transforms.centroids import Subjects
 from faceworth.transforms.embedding_worker import EmbeddingWorker
-from faceworth.transforms.fan_out import DataclassTransform, MapTasks, TaskFn
+from faceworth.transforms.fan_out import DataclassTransform, MapTasks
+from faceworth.transforms.range_tasks import RangeFn
 
 _MAX_FACES_PER_IMAGE = 16
+_MIN_REPLACEMENT_SIMILARITY = 0.25  # Few bystanders reach it.
+_MIN_REPLACEMENT_MARGIN = 0.3  # By which another face must match the subject better than the primary one
 
 
 @dataclass(eq=False)
 class ReselectFaces(DataclassTransform):
-    """CentroidRun -> EmbeddedRun. Other faces are embedded only where the primary one does not match its subject."""
+    """GroupedRun -> EmbeddedRun. Other faces are embedded only where the primary one does not match its subject."""
 
     accelerator: str | None
     shared_worker: Shared
 
-    def expand(self, runs: beam.PCollection[CentroidRun]) -> beam.PCollection[EmbeddedRun]:
+    def expand(self, runs: beam.PCollection[GroupedRun]) -> beam.PCollection[EmbeddedRun]:
+        range_names = runs | "FindMismatches" >> MapTasks(list_searched_partitions, FindMismatchesFn())
         blocks = runs | "TryOtherFaces" >> MapTasks(
-            list_searched_partitions, ReselectFacesFn(self.shared_worker), accelerator=self.accelerator
+            list_searched_partitions, ReselectFacesFn(self.shared_worker), (AsList(range_names),), self.accelerator
         )
         return runs | "UpdateBlocks" >> beam.Map(update_blocks, AsList(blocks))
 
 
-def list_searched_partitions(run: CentroidRun) -> Iterable[Partition]:
+def list_searched_partitions(run: GroupedRun) -> Iterable[Partition]:
     return run.plan.partitions if run.job.detector.kind != "none" else ()
 
 
-def update_blocks(run: CentroidRun, blocks: Iterable[Block]) -> EmbeddedRun:
+def update_blocks(run: GroupedRun, blocks: Iterable[Block]) -> EmbeddedRun:
     updated = {(block.partition_name, block.offset): block for block in blocks}
-    partitions = tuple(
-        replace(partition, blocks=tuple(updated.get((partition.name, b.offset), b) for b in partition.blocks))
-        for partition in run.plan.partitions
-    )
-    corrected_names = tuple(sorted({block.partition_name for block in updated.values() if block.replaced_rows}))
-    return EmbeddedRun(replace(run.plan, partitions=partitions), run.dimensions, corrected_names)
+    partitions = tuple(_replace_blocks(partition, updated) for partition in run.plan.partitions)
+    return EmbeddedRun(replace(run.plan, partitions=partitions), run.dimensions)
 
 
-class ReselectFacesFn(TaskFn):
-    """Partition -> each block whose other faces were tried, once they and the centroids' corrections are stored."""
+def _replace_blocks(partition: Partition, updated: Mapping[tuple[str, int], Block]) -> Partition:
+    blocks = tuple(updated.get((partition.name, block.offset), block) for block in partition.blocks)
+    return replace(partition, blocks=blocks)
+
+
+class FindMismatchesFn(RangeFn):
+    """Write one range's group photos that do not match their subject, each with the mean of its other images."""
+
+    stage = Stage.GROUP_PHOTOS
+
+    def process(self, partition: Partition, run: GroupedRun) -> Iterator[str]:
+        with self.track_task(run, 0):
+            files = self.open_files(run)
+            images = files.read_images(partition)
+            is_checkable = find_checkable_images(images, run.dimensions)
+            similarities = compare_with_other_images(images, is_checkable, files.gallery.model.similarity)
+            is_group_photo = (images.get_values("face_count") > 1) & ~images.get_mask("has_given_box")
+            rows = np.flatnonzero(is_group_photo & (similarities < SEARCH_THRESHOLD))
+            photos = images.table.select(["partition_index", "row_index", "digest", "face_count"])
+            photos = photos.append_column("similarity", [similarities]).take(rows)
+            mismatches = ImageRows(photos, compute_other_means(images, is_checkable, rows))
+            files.ranges.write_results(WorkFile.GROUP_PHOTOS, partition.name, mismatches.to_table())
+        yield partition.name
+
+
+class ReselectFacesFn(RangeFn):
+    """Partition -> each block whose other faces were tried, once they are stored and its foreign rows are updated."""
 
     stage = Stage.GROUP_PHOTOS
 
@@ -71,67 +97,66 @@ class ReselectFacesFn(TaskFn):
         super().teardown()
         self._worker.release()
 
-    def process(self, partition: Partition, run: CentroidRun) -> Iterator[Block]:
+    def process(self, partition: Partition, run: GroupedRun, _range_names: Iterable[str]) -> Iterator[Block]:
+        """The side input `_range_names` delays the task until all mismatches are written."""
         with self.track_task(run, partition.row_count):
-            blocks = self._reselect_faces(partition, run)
+            ranges = self.open_files(run).ranges
+            mismatches = ranges.read_results(WorkFile.GROUP_PHOTOS, partition.name)
+            if len(mismatches) == 0:
+                return
+            blocks = self._reselect_faces(partition, run, ImageRows.from_table(mismatches))
+            ranges.write_foreign_rows(_replace_blocks(partition, {(partition.name, b.offset): b for b in blocks}))
         yield from blocks
 
-    def _reselect_faces(self, partition: Partition, run: CentroidRun) -> list[Block]:
-        store, work_directory = open_embedding_store(run.plan), open_work_directory(run.job)
-        samples = work_directory.read_table(
-            WorkFile.SAMPLES, partition.name, ["subject_key", "uri", "box", "landmarks"]
-        )
-        faces = store.read_partition_faces(partition, ["face_count", "digest"])
-        face_counts = np.minimum(faces["face_count"].fill_null(0), _MAX_FACES_PER_IMAGE)
-        if not len(rows := np.flatnonzero((face_counts > 1) & np.asarray(samples["box"].is_null()))):
-            return []
-        subjects = self.load_shared(lambda: Subjects.load(run))
-        primaries = np.hstack([store.take_embeddings(*item, partition.blocks, rows) for item in run.dimensions.items()])
-        subject_indices = np.searchsorted(subjects.keys, samples["subject_key"].take(rows))
-        similarities = subjects.index.compare_with_other_images(primaries, primaries, subject_indices)
-
-        # One trial for each other face of each mismatched image. `trials` index the arrays above.
-        mismatched = np.flatnonzero(similarities < SEARCH_THRESHOLD)
-        trials = mismatched.repeat(face_counts[rows[mismatched]] - 1)
-        blocks = self._store_other_faces(partition, run, samples.append_column("digest", faces["digest"]), rows[trials])
-        if not blocks:
-            return []
+    def _reselect_faces(self, partition: Partition, run: GroupedRun, mismatches: ImageRows) -> list[Block]:
+        face_counts = np.minimum(mismatches.get_values("face_count"), _MAX_FACES_PER_IMAGE)
+        trials = mismatches.take(np.arange(len(mismatches)).repeat(face_counts - 1))  # One for each other face
+        rows = trials.get_values("row_index")
+        blocks = self._store_other_faces(partition, run, trials.table)
         other_faces = Partition.from_block_sizes("", [(block.other_faces, count) for block, count in blocks])
-        others, _ = store.read_partition_embeddings(other_faces, run.dimensions)
-        other_similarities = subjects.index.compare_with_other_images(
-            others, primaries[trials], subject_indices[trials]
-        )
-        other_similarities[np.setdiff1d(np.arange(len(others)), find_complete_rows(others, run.dimensions))] = -np.inf
-        chosen = select_replacements(trials, other_similarities, similarities[trials])
+        others, _ = open_embedding_store(run.plan).read_partition_embeddings(other_faces, run.dimensions)
+        complete_rows = find_complete_rows(others, run.dimensions)
+        similarity = self.open_files(run).gallery.model.similarity
+        similarities = np.full(len(others), -np.inf)
+        similarities[complete_rows] = similarity.compare_rows(others, trials.embeddings)[complete_rows]
+        chosen = select_replacements(rows, similarities, trials.get_values("similarity"))
 
-        corrections = {
-            "subject_index": subject_indices[trials[chosen]],
-            "difference": pa.array(list(others[chosen] - primaries[trials[chosen]]), pa.list_(pa.float32())),
-        }
-        work_directory.write_table(WorkFile.CENTROID_CORRECTIONS, pa.table(corrections), partition.name)
         updated_blocks = []
         for (block, _), other in zip(blocks, other_faces.blocks, strict=True):
             indices = chosen[(chosen >= other.offset) & (chosen < other.offset + other.row_count)]
-            pairs = zip((rows[trials[indices]] - block.offset).tolist(), (indices - other.offset).tolist(), strict=True)
+            pairs = zip((rows[indices] - block.offset).tolist(), (indices - other.offset).tolist(), strict=True)
             updated_blocks.append(replace(block, replaced_rows=tuple(pairs)))
         return updated_blocks
 
-    def _store_other_faces(
-        self, partition: Partition, run: CentroidRun, samples: pa.Table, rows: np.ndarray
-    ) -> list[tuple[Block, int]]:
-        """Return each block with some of `rows`, and their number. A row is repeated for each of its other faces."""
-        store, blocks, futures = open_embedding_store(run.plan), [], []
+    def _store_other_faces(self, partition: Partition, run: GroupedRun, trials: pa.Table) -> list[tuple[Block, int]]:
+        """Return each block with some of `trials`, and their number. An image is repeated for each other face."""
+        store = open_embedding_store(run.plan)
+        samples = open_work_directory(run.job).read_table(WorkFile.SAMPLES, partition.name, ["uri", "box", "landmarks"])
+        all_rows = trials["row_index"].to_numpy()
+        blocks = []
+        futures = []
         for block in partition.blocks:
-            if len(block_rows := rows[(rows >= block.offset) & (rows < block.offset + block.row_count)]):
-                images, ranks = (
-                    samples.take(block_rows),
-                    1 + np.arange(len(block_rows)) - block_rows.searchsorted(block_rows),
-                )
-                name = OTHER_FACES_PREFIX + compute_fingerprint(images["digest"].to_pylist(), ranks.tolist())
-                blocks.append((replace(block, other_faces=name), len(block_rows)))
-                if not all(store.has_intact_shard(table, name) for table in store.table_names):
-                    task = methodcaller("embed_other_faces", name, images, ranks.tolist())
-                    futures.append(self._worker.submit_task(run.plan, task))
+            is_in_block = (all_rows >= block.offset) & (all_rows < block.offset + block.row_count)
+            rows = all_rows[is_in_block]
+            if len(rows) == 0:
+                continue
+            images = samples.take(rows).append_column("digest", trials["digest"].filter(is_in_block))
+            ranks = (1 + np.arange(len(rows)) - rows.searchsorted(rows)).tolist()
+            name = OTHER_FACES_PREFIX + compute_fingerprint(images["digest"].to_pylist(), ranks)
+            blocks.append((replace(block, other_faces=name), len(rows)))
+            if not all(store.has_intact_shard(table, name) for table in store.table_names):
+                task = methodcaller("embed_other_faces", name, images, ranks)
+                futures.append(self._worker.submit_task(run.plan, task))
         for future in futures:
             future.result()
         return blocks
+
+
+def select_replacements(
+    image_indices: np.ndarray, similarities: np.ndarray, primary_similarities: np.ndarray
+) -> np.ndarray:
+    """Return the index of each image's best other face, if it matches the subject clearly better than the first."""
+    order = np.lexsort((-similarities, image_indices))
+    best = order[np.unique(image_indices[order], return_index=True)[1]]
+    thresholds = np.maximum(_MIN_REPLACEMENT_SIMILARITY, primary_similarities[best] + _MIN_REPLACEMENT_MARGIN)
+    return best[similarities[best] > thresholds]

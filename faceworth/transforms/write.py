@@ -14,11 +14,11 @@ from faceworth.schemas.run import Run
 from faceworth.schemas.stages import CalibratedRun, LabelCounts
 from faceworth.scoring import label_columns
 from faceworth.storage.embedding_store import open_embedding_store
-from faceworth.storage.labels import has_value
+from faceworth.storage.labels import find_variants, has_value
 from faceworth.storage.progress import Stage
-from faceworth.storage.work_directory import WorkFile, open_work_directory
-from faceworth.transforms.fan_out import TaskFn
+from faceworth.storage.work_directory import WorkFile
 from faceworth.transforms.publish import PublishRows, count_values, stage_rows
+from faceworth.transforms.range_tasks import RangeFiles, RangeFn
 
 
 class WriteLabels(beam.PTransform):
@@ -34,33 +34,28 @@ class WriteLabels(beam.PTransform):
         return runs | PublishRows(WriteLabelsFn())
 
 
-class WriteLabelsFn(TaskFn):
+class WriteLabelsFn(RangeFn):
     """Write one partition's labels to the staging directory, and yield their counts."""
 
     stage = Stage.LABELS
 
     def process(self, partition: Partition, run: CalibratedRun) -> Iterator[LabelCounts]:
         with self.track_task(run, partition.row_count):
-            groups = self.load_shared(lambda: open_work_directory(run.job).read_table(WorkFile.IDENTITY_GROUPS))
             job = run.job
             schema = create_labels_schema(job.comparator_names, [s.name for s in job.on_top], job.options.augment > 0)
-            labels = stage_rows(run, partition, "labels", schema, _compute_columns(partition, run, groups))
+            columns = _compute_columns(partition, run, self.open_files(run))
+            labels = stage_rows(run, partition, "labels", schema, columns)
         yield _count_labels(labels)
 
 
-def _compute_columns(partition: Partition, run: CalibratedRun, identity_groups: pa.Table) -> dict[str, Any]:
-    samples, means, checks = (
-        open_work_directory(run.job).read_table(kind, partition.name)
-        for kind in (WorkFile.SAMPLES, WorkFile.MEAN_SCORES, WorkFile.IDENTITY_CHECKS)
-    )
+def _compute_columns(partition: Partition, run: CalibratedRun, files: RangeFiles) -> dict[str, Any]:
+    samples = files.work_directory.read_table(WorkFile.SAMPLES, partition.name)
     faces = open_embedding_store(run.plan).read_partition_faces(partition)
-    is_reference = np.asarray(means["reference_origin"].is_valid())
-    columns = {name: table[name] for table in (samples, faces, means) for name in table.column_names}
-    columns |= label_columns.compute_role_columns(faces, is_reference)
-    columns |= label_columns.compute_utility_columns(means, run.calibration, run.job.options)
-    columns |= label_columns.compute_identity_columns(
-        samples["subject_key"], checks, is_reference, np.asarray(means["has_wrong_reference"]), identity_groups
-    )
+    results = files.read_mean_scores(partition)
+    columns = {name: table[name] for table in (samples, faces, results) for name in table.column_names}
+    columns |= label_columns.compute_role_columns(faces, np.asarray(results["reference_origin"].is_valid()))
+    columns |= label_columns.compute_utility_columns(results, run.calibration, run.job.options)
+    columns |= label_columns.compute_identity_columns(samples["subject_key"].to_numpy(), results, files.gallery.people)
     return columns
 
 
@@ -68,4 +63,7 @@ def _count_labels(labels: pa.Table) -> LabelCounts:
     columns = {name: labels[name] for name in ("status", "role", "band", "split", "reference_origin")}
     columns["flags"] = pc.list_flatten(labels["flags"])
     columns["usable_role"] = labels["role"].filter(has_value(labels, "status", "ok"))
+    columns["variant_band"] = labels["band"].filter(find_variants(labels))
+    misses_portrait = pc.greater(pc.list_value_length(labels["portrait_misses"]), 0)
+    columns["missed_portrait"] = labels["reference_origin"].filter(misses_portrait)
     return count_values(columns)

@@ -1,6 +1,7 @@
 """The shape of the graph."""
 
 import itertools
+from contextlib import contextmanager
 
 import apache_beam as beam
 import pytest
@@ -51,7 +52,7 @@ def test_every_edge_has_a_type_and_beam_ignores_no_hint(dataset, caplog):
 
 
 def test_no_task_reads_the_embeddings_of_more_than_one_partition(tmp_path, small_partitions, monkeypatch):
-    """Each partition of a manifest of embeddings is one block. Reads outside a task have the key None."""
+    """Each partition of a manifest of embeddings is one block. The identity model samples outside a task."""
     read_embeddings, track_task = EmbeddingStore.read_embeddings, TaskFn.track_task
     blocks_by_task, current_task = {}, [None]
 
@@ -59,12 +60,16 @@ def test_no_task_reads_the_embeddings_of_more_than_one_partition(tmp_path, small
         blocks_by_task.setdefault(current_task[0], set()).add(block_name)
         return read_embeddings(store, table, block_name)
 
+    @contextmanager
     def record_task(task_fn, *args):
         current_task[0] = object()
-        return track_task(task_fn, *args)
+        with track_task(task_fn, *args):
+            yield
+        current_task[0] = None
 
     monkeypatch.setattr(EmbeddingStore, "read_embeddings", record_read)
     monkeypatch.setattr(TaskFn, "track_task", record_task)
     label_embeddings(make_embedding_rows(), tmp_path, beam_options=["--direct_num_workers=1"])
+    del blocks_by_task[None]
     assert len(set.union(*blocks_by_task.values())) > 6
     assert set(map(len, blocks_by_task.values())) == {1}

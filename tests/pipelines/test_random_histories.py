@@ -46,7 +46,7 @@ class History:
 
     def corrupt_file(self):
         directory = self.dataset.output_directory
-        patterns = ("labels/*", "embeddings/faces-*/*", "embeddings/tiny-*/*", "embeddings/runs/*/references.*")
+        patterns = ("labels/*", "embeddings/faces-*/*", "embeddings/tiny-*/*", "embeddings/runs/*/gallery/*")
         path = self.random.choice(sorted(directory.glob(self.random.choice(patterns))))
         data = bytearray(path.read_bytes())
         data[self.random.randrange(len(data))] ^= 1 << self.random.randrange(8)

@@ -86,7 +86,7 @@ def test_gpu_job_is_submitted_with_its_options_and_packages(dataset, service, ca
         if (hint := components.environments[step.environment_id].resource_hints.get("beam:resources:accelerator:v1"))
     }
     expected_hint = "type:nvidia-l4;count:2;machine_type:g2-standard-24;install-nvidia-driver:latest"
-    assert hints == {"EmbedPendingBlocks": expected_hint, "TryOtherFaces": expected_hint}
+    assert hints == dict.fromkeys(["EmbedPendingBlocks", "TryOtherFaces", "SearchTiles"], expected_hint)
     assert "no_use_multiple_sdk_containers" in environment["experiments"]
     assert (pool["diskSizeGb"], pool["numThreadsPerWorker"]) == (100, 6)
     assert [path.read_bytes() for path in dataset.output_directory.glob("embeddings/weights/*")] == [

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from faceworth.scoring.reference_selection import CandidateSet, collect_candidates
+from faceworth.scoring.reference_selection import select_references
 
 
 def select_naively(rows, penalties, similarities, is_eligible, is_portrait, max_count):
@@ -16,28 +16,22 @@ def select_naively(rows, penalties, similarities, is_eligible, is_portrait, max_
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_selection_merged_in_any_order_equals_a_naive_one(seed):
+def test_selection_equals_a_naive_one(seed):
     random = np.random.default_rng(seed)
     subjects, is_eligible = random.geometric(0.06, 200), random.random(200) < 0.6
     is_portrait, max_count = random.random(200) < 0.8, 1 + seed % 4
     penalties = random.integers(0, 6, 200).astype(float)  # With ties
     similarities = np.where(random.random(200) < 0.1, np.nan, random.uniform(-0.3, 1.2, 200))
-    merged = {}
-    for offset in random.permutation(range(0, 200, 25)).tolist():
-        rows = slice(offset, offset + 25)
-        for subject, candidates in collect_candidates(
-            f"{offset:05d}",
-            max_count,
-            is_portrait=is_portrait[rows],
-            is_usable=np.ones(25, bool),
-            subject_indices=subjects[rows],
-            penalties=penalties[rows],
-            similarities=similarities[rows],
-            is_eligible=is_eligible[rows],
-        ):
-            merged[subject] = candidates + merged.get(subject, CandidateSet())
-    assert merged.keys() == set(subjects)
-    for subject, candidates in merged.items():
-        actual = [int(reference.partition_name) + reference.row_index for reference in candidates.select_references()]
+    is_selected = select_references(
+        max_count,
+        subject_indices=subjects,
+        penalties=penalties,
+        similarities=similarities,
+        is_portrait=is_portrait,
+        is_usable=np.ones(200, bool),
+        is_eligible=is_eligible,
+    )
+    for subject in set(subjects):
         rows = np.flatnonzero(subjects == subject)
-        assert actual == select_naively(rows, penalties, similarities, is_eligible, is_portrait, max_count)
+        expected = select_naively(rows, penalties, similarities, is_eligible, is_portrait, max_count)
+        assert rows[is_selected[rows]].tolist() == sorted(expected)

@@ -17,4 +17,4 @@ def test_run_is_published_with_the_counts_of_its_labels(tmp_path, small_partitio
         assert +Counter(run.counts[column]) == Counter(labels[column].drop_null().to_pylist())
     assert run.counts["parts"] == len(list((tmp_path / "out/labels").iterdir())) > 6
     retained = sorted(path.name for path in (tmp_path / "out").glob("embeddings/runs/*/*"))
-    assert retained == ["parts.json", "references.f32", "references.parquet"]
+    assert retained == ["gallery", "parts.json"]
