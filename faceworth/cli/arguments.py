@@ -26,7 +26,8 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     separator_index = argv.index("--") if "--" in argv else len(argv)
     parser = create_parser()
     keywords = vars(parser.parse_args(argv[:separator_index]))
-    if beam_options := argv[separator_index + 1 :]:
+    beam_options = argv[separator_index + 1 :]
+    if beam_options:
         if "inputs" not in keywords:
             parser.error(f"{keywords['command']} takes no Beam options")
         keywords["beam_options"] = beam_options
@@ -35,16 +36,22 @@ def parse_arguments(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
 
 def format_label_command(keywords: Mapping[str, Any]) -> str:
     """Return the `faceworth label` command line for those of `keywords` that it has options for."""
-    _add_label_arguments(parser := ArgumentParser())
+    parser = ArgumentParser()
+    _add_label_arguments(parser)
     arguments = ["faceworth", "label", *keywords["inputs"]]
     for action in parser._actions:
-        if action.option_strings and (value := keywords.get(action.dest)) is not None:
-            for item in value if isinstance(value, list) else [value]:
-                arguments += [action.option_strings[0], *[str(item)] * (action.nargs != 0)]
+        value = keywords.get(action.dest)
+        if not action.option_strings or value is None:
+            continue
+        for item in value if isinstance(value, list) else [value]:
+            arguments.append(action.option_strings[0])
+            if action.nargs != 0:
+                arguments.append(str(item))
     return shlex.join([*arguments, *(["--", *keywords["beam_options"]] if "beam_options" in keywords else [])])
 
 
 def create_parser() -> ArgumentParser:
+    """Return the parser of every command."""
     description = "Label face images by their utility for recognition, to train face image quality (FIQA) models."
     parser = ArgumentParser("faceworth", description=description)
     parser.add_argument("--version", action="version", version=f"faceworth {__version__}")
@@ -289,7 +296,7 @@ def _add_report_arguments(parser: ArgumentParser) -> None:
         metavar="QUALITY[=TITLE]",
         help="draw only this quality, under this title; repeatable",
     )
-    add("--thumbnails", action="store_true", help="show example faces")
+    add("--thumbnails", action="store_true", help="show example faces in the report")
     add("--slice", **_SLICE_OPTION)
     add("--plots", metavar="DIR", help="also save each figure, and each panel alone, in this directory")
     add("--plot-format", choices=("svg", "pdf", "png"), help="save the figures in this format (default: svg)")

@@ -65,7 +65,7 @@ def evaluate(
     validate_seed(seed)
     validate_device(device)
     if device == "cuda":
-        require_gpus()
+        require_gpus()  # Fails before anything is read.
     reader = RunReader.open(out, "evaluate")
     if not reader.run.comparators:
         raise FaceworthError(f"{out} has no embeddings to compare; run `faceworth score` with a --comparator")
@@ -83,7 +83,7 @@ def evaluate(
 
     evaluator = Evaluator(
         reader,
-        read_qualities(reader, qualities),
+        _read_qualities(reader, qualities),
         _load_models(reader, models, preprocess or {}, device),
         split=split,
         seed=int(seed),
@@ -115,7 +115,7 @@ def write_evaluation_json(evaluation: Evaluation, path: PathLike) -> None:
     filesystem.write_bytes(path, json.dumps(document, indent=1).encode())
 
 
-def read_qualities(reader: RunReader, paths: Mapping[str, PathLike]) -> dict[str, ExternalScores]:
+def _read_qualities(reader: RunReader, paths: Mapping[str, PathLike]) -> dict[str, ExternalScores]:
     """Read each `--quality`. Raises FaceworthError."""
     if not paths:
         return {}

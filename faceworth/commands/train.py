@@ -78,7 +78,7 @@ def train(
     validate_seed(seed)
     validate_device(device)
     if device == "cuda":
-        require_gpus()
+        require_gpus()  # Fails before anything is read.
     paths = [runs] if isinstance(runs, str | os.PathLike) else runs
     readers = [RunReader.open(path, "train") for path in dict.fromkeys(map(filesystem.normalize_path, paths))]
     model_path = filesystem.normalize_path(out)

@@ -17,7 +17,9 @@ from faceworth.training.on_top import train_on_top_model
 _MAX_IMAGES = 50_000
 _MAX_IMAGES_PER_SUBJECT = 50
 _MAX_SUBJECTS = 2_000  # Each is an output of the last layer, which dominates the training time.
-_MAX_EPOCHS, _MAX_EXAMPLES = 100, 1_000_000  # By default, training ends at whichever is reached first.
+# By default, training ends at whichever of these is reached first.
+_MAX_EPOCHS = 100
+_MAX_EXAMPLES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ def train_on_top(
     if not reader.run.has_labels:
         raise FaceworthError(f"{out} is the output of `faceworth score`, which has no subjects to train on")
     validate_choice("--comparator", comparator, reader.run.comparators)
-    validate_output_file(target := filesystem.normalize_path(path), "--out", OutputKind.ON_TOP_MODEL)
+    target = filesystem.normalize_path(path)
+    validate_output_file(target, "--out", OutputKind.ON_TOP_MODEL)
     if epochs is not None and epochs < 1:
         raise FaceworthError("--epochs must be at least 1")
     limits = {"max_rows": _MAX_IMAGES, "max_per_subject": _MAX_IMAGES_PER_SUBJECT}

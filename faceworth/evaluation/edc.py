@@ -15,7 +15,9 @@ MAX_PLOTTED_DISCARD = 0.5
 OPERATING_POINTS = ("fnmr=0.05", "fmr=0.01", "fmr=0.001", "eer")
 _MIN_PAIRS = 100
 _MIN_FALSE_MATCHES = 10
-_GRID_POINTS, _PLOT_POINTS, _EER_THRESHOLDS = 26, 201, 4000
+_GRID_POINTS = 26  # Of the curves of d′ and the EER: one for every 2% discarded
+_PLOT_POINTS = 201  # Finer than a figure resolves
+_EER_THRESHOLDS = 4000  # Quantiles of the mated scores, which are densest among the lowest
 
 
 class InsufficientPairsError(Exception):
@@ -76,7 +78,8 @@ def compute_threshold(operating_point: str, *, mated: np.ndarray, non_mated: np.
         raise InsufficientPairsError(f"too few pairs: {len(non_mated):,} non-mated, and {min_count:,} are needed")
     if metric == "fmr":
         return float(np.quantile(non_mated, 1 - float(rate)))
-    mated, non_mated = np.sort(mated), np.sort(non_mated)
+    mated = np.sort(mated)
+    non_mated = np.sort(non_mated)
     candidates = np.concatenate([mated, non_mated[non_mated >= mated[0]]])
     fnmr = np.searchsorted(mated, candidates) / len(mated)
     fmr = 1 - np.searchsorted(non_mated, candidates) / len(non_mated)
@@ -86,7 +89,8 @@ def compute_threshold(operating_point: str, *, mated: np.ndarray, non_mated: np.
 def compute_d_prime_curve(*, mated: Comparisons, non_mated: Comparisons) -> Curve:
     """Return d′ of the remaining pairs, against the fraction of mated pairs discarded."""
     min_ranks, discard_fractions = _find_grid_ranks(mated)
-    means, variances = [], []
+    means = []
+    variances = []
     with np.errstate(divide="ignore", invalid="ignore"):
         for pairs in (mated, non_mated):
             scores = pairs.scores.astype(np.float64)
@@ -108,15 +112,18 @@ def compute_eer_curve(*, mated: Comparisons, non_mated: Comparisons) -> Curve:
 def compute_eers(*, mated: Comparisons, non_mated: Comparisons, min_ranks: np.ndarray) -> np.ndarray:
     """Return the equal error rate of the pairs at or above each of `min_ranks`, which ascend from 0."""
     thresholds = np.unique(np.quantile(mated.scores, np.linspace(0, 1, _EER_THRESHOLDS) ** 2, method="lower"))
-    bin_count, fractions_below = len(thresholds) + 1, []
+    bin_count = len(thresholds) + 1
+    fractions_below = []
     for pairs in (mated, non_mated):
         steps = np.searchsorted(min_ranks, np.arange(pairs.ranks.max() + 1), "right")[pairs.ranks] - 1
-        bins, is_binned = np.zeros(len(steps), np.int64), pairs.scores >= thresholds[0]
+        bins = np.zeros(len(steps), np.int64)
+        is_binned = pairs.scores >= thresholds[0]
         bins[is_binned] = np.searchsorted(thresholds, pairs.scores[is_binned], "right")
         counts = np.bincount(steps * bin_count + bins, minlength=len(min_ranks) * bin_count).reshape(-1, bin_count)
         counts = counts[::-1].cumsum(axis=0)[::-1].cumsum(axis=1)
         fractions_below.append(counts[:, :-1] / np.where(counts[:, -1:], counts[:, -1:], np.nan))
-    fnmr, fmr = fractions_below[0], 1 - fractions_below[1]
+    fnmr = fractions_below[0]
+    fmr = 1 - fractions_below[1]
     return ((fnmr + fmr) / 2)[np.arange(len(min_ranks)), np.abs(fnmr - fmr).argmin(axis=1)]
 
 

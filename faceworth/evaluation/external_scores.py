@@ -38,6 +38,9 @@ def read_external_scores(path: str, images: pa.Table, name: str = "") -> Externa
     notes = [f"{np.sum(row_indices == UNMATCHED):,} ids match no image, and {np.isnan(scores).sum():,} have no score."]
     if (row_indices == AMBIGUOUS).any():
         notes.append(f"{np.sum(row_indices == AMBIGUOUS):,} ids fit several images, and are left out.")
+    changed_count = _count_changed_images(table.rows.filter(is_usable), images.take(row_indices[is_usable]))
+    if changed_count:
+        notes.append(f"{changed_count:,} scores are of files with other bytes than the run's images of the same id.")
     return ExternalScores(values, (*notes, *table.notes), table.training_digest)
 
 
@@ -58,6 +61,16 @@ def _match_rows(rows: pa.Table, images: pa.Table) -> np.ndarray:
             matches = np.where(matches >= 0, matches, copies)
         row_indices[is_of_other_dataset] = matches
     return row_indices
+
+
+def _count_changed_images(rows: pa.Table, images: pa.Table) -> int:
+    """Return how many of `rows` have another `image_digest` than the image that each matches."""
+    if "image_digest" not in images.column_names:
+        return 0
+    is_changed = pc.and_(
+        pc.not_equal(rows["image_digest"], images["image_digest"]), pc.not_equal(rows["image_digest"], "")
+    )
+    return pc.sum(is_changed, min_count=0).as_py()
 
 
 def _describe_mismatch(table: ScoreTable, row_indices: np.ndarray, images: pa.Table) -> str:

@@ -46,17 +46,19 @@ def get_cells(batch: TableBatch) -> list[list[str]] | None:
 
 def _select_delimiter(lines: list[str]) -> str:
     """Return the first delimiter that most lines have."""
-    lines = [line[: match.start()] if (match := _find_decimal_comma(line)) else line for line in lines]
+    lines = list(map(_remove_decimal_comma, lines))
     for delimiter in _DELIMITERS:
         if sum(delimiter in line.rstrip(delimiter) for line in lines) > len(lines) / 2:
             return delimiter
     return _SPACES
 
 
-def _find_decimal_comma(line: str) -> re.Match[str] | None:
-    """Find the score in `a.jpg 0,5`, whose comma is no delimiter."""
+def _remove_decimal_comma(line: str) -> str:
+    """Remove the score from `a.jpg 0,5`, whose comma is no delimiter."""
     match = _ends_in_decimal_comma(line)
-    return match if match and not any(delimiter in line[: match.start() + 1] for delimiter in _DELIMITERS) else None
+    if match is None or any(delimiter in line[: match.start() + 1] for delimiter in _DELIMITERS):
+        return line
+    return line[: match.start()]
 
 
 def _split_batch(batch: TableBatch, delimiter: str) -> TableBatch:

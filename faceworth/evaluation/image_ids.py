@@ -4,13 +4,16 @@ An id is a path. It names the image whose `uri` it is, or with whose `dataset/sa
 in the other. The extension may be missing or another. An id that fits several images equally well names none.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from faceworth.schemas.columns import normalize_text
 from faceworth.storage.labels import find_variants
 from faceworth.storage.run_reader import RunReader
+
+type _Matcher = Callable[[pa.ChunkedArray, pa.Table], np.ndarray]  # Ids, and images with a `path` -> their indices
 
 UNMATCHED = -1
 AMBIGUOUS = -2
@@ -27,13 +30,8 @@ def read_image_ids(reader: RunReader, *other_columns: str) -> pa.Table:
     return images.set_column(images.column_names.index("uri"), "uri", uris)
 
 
-def normalize_id(text: str) -> str:
-    """Return an id as a run would spell it."""
-    return normalize_text(text.replace("\\", "/")).removeprefix("./")
-
-
 def match_ids(ids: pa.ChunkedArray, images: pa.Table, datasets: pa.ChunkedArray | None = None) -> np.ndarray:
-    """Return the index in `images` of each normalised id, or UNMATCHED or AMBIGUOUS.
+    """Return the index in `images` of each id, or UNMATCHED or AMBIGUOUS.
 
     Args:
         ids: The ids.
@@ -49,7 +47,7 @@ def match_ids(ids: pa.ChunkedArray, images: pa.Table, datasets: pa.ChunkedArray 
             continue
         candidates = np.flatnonzero(pc.equal(images["dataset"], dataset)) if dataset else np.arange(len(images))
         matches = _match_paths(ids.take(id_indices), images.take(candidates))
-        row_indices[id_indices] = np.where(matches >= 0, candidates[np.maximum(matches, 0)], matches)
+        row_indices[id_indices] = _translate_indices(matches, candidates)
     return row_indices
 
 
@@ -67,44 +65,70 @@ def _match_paths(ids: pa.ChunkedArray, images: pa.Table) -> np.ndarray:
     row_indices = look_up_keys(ids, images["sample_id"])
     if (row_indices != UNMATCHED).all():
         return row_indices
-    ids = pc.replace_substring_regex(ids, _FACEQNET_CROP_SUFFIX, r"\1")
-    sample_ids = pa.chunked_array([list(map(normalize_id, images["sample_id"].to_pylist()))], pa.string())
-    _match_remaining(row_indices, ids, images["uri"])
-    _match_ends(row_indices, ids, sample_ids, images["dataset"])
-
-    stems = _remove_extension(ids)
-    sample_stems = _remove_extension(sample_ids)
-    stem_indices = row_indices.copy()
-    _match_ends(stem_indices, stems, sample_stems, images["dataset"])
-    # If the list has both 1.jpg and 1.png, they are two images.
-    is_other_file = np.asarray(pc.not_equal(ids, stems)) & np.isin(stem_indices, row_indices[row_indices >= 0])
-    row_indices = np.where(is_other_file, row_indices, stem_indices)
-    return _match_copies(stems, sample_stems) if (row_indices == UNMATCHED).all() else row_indices
-
-
-def _match_ends(
-    row_indices: np.ndarray, ids: pa.ChunkedArray, sample_ids: pa.ChunkedArray, datasets: pa.ChunkedArray
-) -> None:
-    """Match the remaining ids that end in a sample id, the longest first, or that are the end of one."""
+    ids = pc.replace_substring_regex(_normalize_paths(ids), _FACEQNET_CROP_SUFFIX, r"\1")
+    _match_remaining(row_indices, ids, _normalize_paths(images["uri"]))
+    files = pa.table({"dataset": _normalize_paths(images["dataset"]), "path": _normalize_paths(images["sample_id"])})
+    row_indices = _apply_matchers(row_indices, ids, files, [_match_longer_ids, _match_shorter_ids])
     if (row_indices != UNMATCHED).all():
-        return
-    qualified_ids = pc.binary_join_element_wise(datasets, sample_ids, "/")
-    depths = range(_get_max_depth(qualified_ids), 0, -1)
-    for depth in depths:
+        return row_indices
+
+    stem_ids = _remove_extension(ids)
+    stems = files.set_column(1, "path", _remove_extension(files["path"]))
+    stem_indices = _apply_matchers(row_indices, stem_ids, stems, [_match_longer_ids, _match_shorter_ids])
+    # If the list has both 1.jpg and 1.png, they are two images.
+    is_other_file = np.asarray(pc.not_equal(ids, stem_ids)) & np.isin(stem_indices, row_indices[row_indices >= 0])
+    row_indices = np.where(is_other_file, row_indices, stem_indices)
+    if (row_indices == UNMATCHED).all():
+        return _apply_matchers(row_indices, stem_ids, stems, [_match_copies])
+    return row_indices
+
+
+def _apply_matchers(
+    row_indices: np.ndarray, ids: pa.ChunkedArray, images: pa.Table, matchers: list[_Matcher]
+) -> np.ndarray:
+    """Return `row_indices` after each matcher has tried the remaining ids on the images that have their file names."""
+    row_indices = row_indices.copy()
+    file_names = _remove_directory(images["path"])
+    for match in matchers:
+        remaining = np.flatnonzero(row_indices == UNMATCHED)
+        remaining_ids = ids.take(remaining)
+        candidates = np.flatnonzero(pc.is_in(file_names, _remove_directory(remaining_ids)))
+        if len(candidates) > 0:
+            row_indices[remaining] = _translate_indices(match(remaining_ids, images.take(candidates)), candidates)
+    return row_indices
+
+
+def _translate_indices(matches: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    """Replace each index into `candidates` by its value. UNMATCHED and AMBIGUOUS stay."""
+    return np.where(matches >= 0, candidates[np.maximum(matches, 0)], matches)
+
+
+def _match_longer_ids(ids: pa.ChunkedArray, images: pa.Table) -> np.ndarray:
+    """Match the ids that end in an image's path, with or without its data set. The longest path wins."""
+    row_indices = np.full(len(ids), UNMATCHED)
+    qualified_paths = pc.binary_join_element_wise(images["dataset"], images["path"], "/")
+    for depth in range(_get_max_depth(qualified_paths), 0, -1):
         id_ends = _take_last_components(ids, depth)
-        _match_remaining(row_indices, id_ends, qualified_ids)
-        _match_remaining(row_indices, id_ends, sample_ids)
-    for depth in depths[1:]:
-        _match_remaining(row_indices, ids, _take_last_components(sample_ids, depth))
+        _match_remaining(row_indices, id_ends, qualified_paths)
+        _match_remaining(row_indices, id_ends, images["path"])
+    return row_indices
 
 
-def _match_copies(ids: pa.ChunkedArray, sample_ids: pa.ChunkedArray) -> np.ndarray:
+def _match_shorter_ids(ids: pa.ChunkedArray, images: pa.Table) -> np.ndarray:
+    """Match the ids that are the end of an image's path."""
+    row_indices = np.full(len(ids), UNMATCHED)
+    for depth in range(1, _get_max_depth(images["path"])):
+        _match_remaining(row_indices, ids, _take_last_components(images["path"], depth))
+    return row_indices
+
+
+def _match_copies(ids: pa.ChunkedArray, images: pa.Table) -> np.ndarray:
     """Match the ids of copies in other directories, by the longest end that one id and one image alone share."""
     distinct_ids = pa.chunked_array([ids.unique()])
     row_indices = np.full(len(distinct_ids), UNMATCHED)
-    for depth in range(_get_max_depth(sample_ids), 0, -1):
+    for depth in range(_get_max_depth(images["path"]), 0, -1):
         id_ends = _take_last_components(distinct_ids, depth)
-        matches = look_up_keys(id_ends, _take_last_components(sample_ids, depth))
+        matches = look_up_keys(id_ends, _take_last_components(images["path"], depth))
         matches[(matches >= 0) & (look_up_keys(id_ends, id_ends) == AMBIGUOUS)] = AMBIGUOUS
         row_indices = np.where(row_indices == UNMATCHED, matches, row_indices)
     return row_indices[pc.index_in(ids, distinct_ids).to_numpy()]
@@ -126,6 +150,16 @@ def _take_last_components(paths: pa.ChunkedArray, count: int) -> pa.ChunkedArray
 
 def _get_max_depth(paths: pa.ChunkedArray) -> int:
     return pc.max(pc.count_substring(paths, "/")).as_py() + 1
+
+
+def _normalize_paths(paths: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return one spelling of each path, whichever operating system wrote it."""
+    paths = pc.replace_substring(paths, "\\", "/")
+    return pc.utf8_normalize(pc.replace_substring_regex(paths, r"^\./", ""), "NFD")
+
+
+def _remove_directory(paths: pa.ChunkedArray) -> pa.ChunkedArray:
+    return _take_last_components(paths, 1)
 
 
 def _remove_extension(paths: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -18,10 +18,8 @@ _MATED_COLUMNS = (
     *("mated", "is_mated", "same", "is_same", "issame", "same_person", "is_same_person", "genuine", "is_genuine"),
     *("match", "is_match", "label", "target", "flag", "gt", "ground_truth", "decision"),
 )
-_TRUTH_VALUES = {
-    **dict.fromkeys(("1", "1.0", "true", "yes", "mated", "same", "genuine", "match"), True),
-    **dict.fromkeys(("0", "0.0", "-1", "false", "no", "non-mated", "different", "impostor", "imposter"), False),
-}
+_match_true = re.compile(r"(?i)1(?:[.,]0+)?(?:e\+?0+)?|true|yes|mated|same|genuine|match").fullmatch
+_match_false = re.compile(r"(?i)(?:0|-1)(?:[.,]0+)?(?:e\+?0+)?|false|no|non-mated|different|impost[eo]r").fullmatch
 # The first pattern that fits exactly two columns names the images: beside `image1`, `id1` is a subject.
 _ID_COLUMN_PATTERNS = tuple(
     re.compile(pattern)
@@ -90,9 +88,17 @@ def _parse_table(batch: TableBatch) -> Iterator[ListedPair]:
     flags = batch.get_strings(*_MATED_COLUMNS)
     datasets = batch.get_strings("dataset") or [""] * len(left_ids)
     for index, (left, right, dataset) in enumerate(zip(left_ids, right_ids, datasets, strict=True)):
-        if flags and flags[index].lower() not in _TRUTH_VALUES:
-            raise batch.create_error(index, f"whether a pair is mated must be 1 or 0, not {flags[index]!r}")
-        yield ListedPair(left, right, _TRUTH_VALUES[flags[index].lower()] if flags else None, dataset)
+        is_mated = _parse_flag(flags[index]) if flags else None
+        if flags and is_mated is None:
+            raise batch.create_error(index, f"whether a pair is mated must be 1 or 0, not {flags[index][:200]!r}")
+        yield ListedPair(left, right, is_mated, dataset)
+
+
+def _parse_flag(cell: str) -> bool | None:
+    """Return whether `cell` says that a pair is mated, or None if it is no flag."""
+    if _match_true(cell):
+        return True
+    return False if _match_false(cell) else None
 
 
 def _parse_lines(lines: list[_Line]) -> list[ListedPair]:
@@ -126,10 +132,11 @@ def _parse_ids_and_flag(cells: list[str]) -> ListedPair | None:
     """Parse `id1 id2 flag`, perhaps after a row number."""
     if len(cells) == 4 and cells[0].isdigit() and has_image_extension(cells[1]):
         cells = cells[1:]
-    match cells:
-        case [left, right, flag] if flag.lower() in _TRUTH_VALUES and left.isdigit() == right.isdigit():
-            return ListedPair(left, right, _TRUTH_VALUES[flag.lower()])
-    return None
+    if len(cells) != 3:
+        return None
+    left, right, flag = cells
+    is_mated = _parse_flag(flag)
+    return ListedPair(left, right, is_mated) if is_mated is not None and left.isdigit() == right.isdigit() else None
 
 
 def _parse_flag_and_ids(cells: list[str]) -> ListedPair | None:

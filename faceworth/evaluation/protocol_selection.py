@@ -48,7 +48,8 @@ def select_protocol_pairs(
         image_masks[selection.OTHER_SPLIT] = ~has_value(images, "split", split)
     image_masks[selection.NO_SCORE] = selection.find_unscored_rows(images, external)
     masks: dict[str, np.ndarray] = {selection.NOT_IN_RUN: np.any(protocol.rows < 0, axis=1)}
-    masks |= {reason: np.isin(protocol.rows, rows[mask]).any(axis=1) for reason, mask in image_masks.items()}
+    for reason, mask in image_masks.items():
+        masks[reason] = np.asarray(np.isin(protocol.rows, rows[mask]).any(axis=1))
     is_kept, exclusions = selection.apply_exclusions(np.ones(len(protocol.rows), bool), masks, "pair")
 
     images = images.filter(np.isin(rows, protocol.rows[is_kept]))

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from faceworth.evaluation.image_ids import AMBIGUOUS, match_ids, normalize_id, read_image_ids
+from faceworth.evaluation.image_ids import AMBIGUOUS, match_ids, read_image_ids
 from faceworth.evaluation.pair_lists import read_pair_list
 from faceworth.readers.pair_set import MATED_COLUMN, read_pair_set
 from faceworth.schemas.errors import FaceworthError
@@ -35,7 +35,7 @@ def load_protocol(reader: RunReader, path: PathLike | None) -> PairProtocol | No
 def read_protocol(path: str, images: pa.Table) -> PairProtocol:
     """Read a list of pairs. `images` has the run's dataset, sample_id, uri and subject. Raises FaceworthError."""
     pairs = read_pair_list(path)
-    ids = pa.chunked_array([[normalize_id(name) for pair in pairs for name in (pair.left, pair.right)]])
+    ids = pa.chunked_array([[name for pair in pairs for name in (pair.left, pair.right)]])
     datasets = pa.chunked_array([[pair.dataset for pair in pairs for _ in range(2)]])
     rows = match_ids(ids, images, datasets).reshape(-1, 2)
     is_matched = (rows >= 0).all(axis=1)

@@ -71,9 +71,6 @@ class Evaluator:
         evaluation.notes += describe_exclusions(evaluation.exclusions)
         return evaluation
 
-    def evaluate_subjects(self) -> Evaluation:
-        return self.evaluate()
-
     def scan_labels(self, labels: pa.Table) -> SubjectScan:
         """Select and sample the rows of one file of labels with `_row`."""
         return sampling.scan_labels(labels, self.reader.run, self._selection, self._columns, self.seed)

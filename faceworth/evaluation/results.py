@@ -8,7 +8,10 @@ import pyarrow as pa
 
 from faceworth.evaluation.edc import Curve
 
-PROTOCOL, PROBE_PROBE, PROBE_REFERENCE = "protocol", "probe-probe", "probe-reference"  # The kinds of pairs
+# The kinds of pairs
+PROTOCOL = "protocol"
+PROBE_PROBE = "probe-probe"
+PROBE_REFERENCE = "probe-reference"
 
 type CurveKey = tuple[str, str, str]  # The kind of pairs, the comparator and the metric
 

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 
 from faceworth.evaluation.id_tables import get_cells, has_image_extension, read_id_table
-from faceworth.evaluation.image_ids import normalize_id
 from faceworth.evaluation.quality_columns import CIRCULAR_COLUMNS, list_quality_columns
 from faceworth.evaluation.training_digest import UNKNOWN_TRAINING_NOTE, TrainingDigest, read_scored_digest
 from faceworth.readers.tables import TableBatch
@@ -146,7 +145,7 @@ def _parse_batches(batches: Iterable[TableBatch], column: str) -> pa.Table:
     for batch in batches:
         row_count = len(batch.table)
         columns = {
-            "id": list(map(normalize_id, batch.get_strings(*_ID_COLUMNS) or [])),
+            "id": batch.get_strings(*_ID_COLUMNS),
             "dataset": batch.get_strings("dataset") or [""] * row_count,
             "uri": batch.get_strings("uri") or pa.nulls(row_count),
             "image_digest": batch.get_strings("image_digest") or pa.nulls(row_count),

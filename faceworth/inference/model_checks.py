@@ -35,10 +35,8 @@ def check_comparator(spec: ModelSpec, stated_convention: str | None) -> ModelSpe
     default = inferred = Preprocessing(std=(128,)) if spec.kind == "facenet" else Preprocessing()
     if spec.kind == "onnx":
         analysis = load_cached_arrays("comparator-check", [spec.sha256], lambda: _analyze_comparator(spec))
-        inferred, spec = (
-            default.update(str(analysis["convention"])),
-            replace(spec, has_last_layer=bool(analysis["has_last_layer"])),
-        )
+        inferred = default.update(str(analysis["convention"]))
+        spec = replace(spec, has_last_layer=bool(analysis["has_last_layer"]))
     preprocessing = inferred if stated_convention is None else inferred.update(stated_convention)
     return replace(spec, preprocessing=None if preprocessing == default else preprocessing)
 
@@ -68,8 +66,10 @@ def _analyze_comparator(spec: ModelSpec) -> Arrays:
         (expected,) = onnx_graph.run_on_noise(graph, 2)
         if not 1 < expected.shape[1] <= MAX_EMBEDDING_DIMENSION:
             raise FaceworthError(f"{spec.file_name} returns {expected.shape[1]:,} numbers, which is not an embedding")
-        has_last_layer, backbone = False, onnx_graph.remove_last_layer(graph)
-        if (layer := backbone.last_layer) and layer.weight.shape[1] == expected.shape[1]:
+        has_last_layer = False
+        backbone = onnx_graph.remove_last_layer(graph)
+        layer = backbone.last_layer
+        if layer and layer.weight.shape[1] == expected.shape[1]:
             (hidden,) = onnx_graph.run_on_noise(backbone, 2)
             error = (
                 np.linalg.norm(hidden @ layer.weight + layer.bias - expected)

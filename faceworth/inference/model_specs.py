@@ -124,7 +124,8 @@ def resolve_comparator(name: str, file: str, dropout_rate: str | None, conventio
 
 
 def _resolve_on_top(options: Options, comparators: tuple[ModelSpec, ...]) -> tuple[ModelSpec, ...]:
-    specs, comparator_hashes = [], {comparator.name: comparator.sha256 for comparator in comparators}
+    specs = []
+    comparator_hashes = {comparator.name: comparator.sha256 for comparator in comparators}
     for name, file in parse_name_value_pairs(options.on_top, "--on-top").items():
         from faceworth.inference.on_top import OnTopModel  # Imports torch
 

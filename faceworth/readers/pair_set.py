@@ -54,7 +54,8 @@ def read_pair_set(path: str) -> tuple[pa.Table, list[bool]]:
     data = filesystem.read_bytes(path)
     try:
         image_values, flags = _parse_pickle(data)
-        spans, is_mated = list(map(_find_payload, image_values)), _parse_flags(flags, data)
+        spans = list(map(_find_payload, image_values))
+        is_mated = _parse_flags(flags, data)
         if len(spans) != 2 * len(is_mated) or not spans:
             raise ValueError(f"it has {len(spans):,} images for {len(is_mated):,} pairs")
     except (ValueError, TypeError, LookupError, AttributeError, CorruptRecordError) as error:
@@ -84,10 +85,12 @@ def parse_pickled_string(data: bytes) -> bytes:
 
 def _parse_pickle(data: bytes) -> Any:
     """Return nested lists of integers, None and _String."""
-    file, memo = io.BytesIO(data), dict[int, Any]()
+    file = io.BytesIO(data)
+    memo: dict[int, Any] = {}
     stacks: list[list[Any]] = [[]]  # Each MARK starts another.
     for index, (opcode, argument, offset) in enumerate(pickletools.genops(file)):
-        name, stack = opcode.name, stacks[-1]
+        name = opcode.name
+        stack = stacks[-1]
         if index > _MAX_OPCODES:
             raise ValueError(f"it has more than {_MAX_OPCODES:,} opcodes")
         if name == "MARK":
@@ -122,7 +125,8 @@ def _find_strings(value: Any) -> Iterator[_String]:
     for _ in range(_MAX_VALUES_PER_IMAGE):
         if not pending:
             return
-        if isinstance(item := pending.pop(), _String):
+        item = pending.pop()
+        if isinstance(item, _String):
             yield item
         elif isinstance(item, list):
             pending += reversed(item[:_MAX_VALUES_PER_IMAGE])

@@ -88,7 +88,8 @@ class Options:
         if self.detector == "none" and self.aligned == "no":
             raise FaceworthError("--aligned no needs a detector; remove --detector none")
         for name, (low, high) in _RANGES.items():
-            if not (isinstance(value := getattr(self, name), int) and low <= value <= high):
+            value = getattr(self, name)
+            if not (isinstance(value, int) and low <= value <= high):
                 raise FaceworthError(f"--{name.replace('_', '-')} must be an integer from {low} to {high}, not {value}")
         if self.command == "label" and self.models:
             raise FaceworthError("--model is an option of `faceworth score`, `evaluate` and `report`")

@@ -16,7 +16,9 @@ def train_on_top_model(
     embeddings: np.ndarray, subjects: np.ndarray, *, comparator_sha256: str, epochs: int, seed: int
 ) -> tuple[OnTopModel, float]:
     """Train a classifier of `subjects` (indices from 0). Return the model and its training accuracy."""
-    inputs, targets, dimension = scale_inputs(embeddings), torch.from_numpy(subjects), embeddings.shape[1]
+    inputs = scale_inputs(embeddings)
+    targets = torch.from_numpy(subjects)
+    dimension = embeddings.shape[1]
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         linears = [nn.Linear(*sizes) for sizes in pairwise((dimension, 128, 512, dimension))]

@@ -67,7 +67,8 @@ def build_feature_model(backbone: ModelSpec) -> onnx.ModelProto:
 
 def append_head(model: onnx.ModelProto, head: LinearModel) -> None:
     """Make a model from `build_feature_model` return `quality`: one score in [0, 100] for each crop."""
-    graph, width = model.graph, _SOFT_LIMIT_WIDTH
+    graph = model.graph
+    width = _SOFT_LIMIT_WIDTH
     value = _append_node(graph, "Sub", graph.output[0].name, head.means)
     value = _append_node(graph, "MatMul", value, head.coefficients[:, None] / width)
     value = _append_node(graph, "Softplus", _append_node(graph, "Add", value, head.intercept / width))
@@ -85,8 +86,10 @@ def _find_last_activations(model: onnx.ModelProto) -> Iterator[str]:
     shapes = {value.name: value.type.tensor_type.shape.dim for value in values}
     channel_count = 0
     for node in reversed(model.graph.node):
-        if node.op_type in _ACTIVATIONS and len(shape := shapes.get(node.output[0], ())) == 4:
-            if (channel_count := channel_count + shape[1].dim_value) > _MAX_CHANNELS:
+        shape = shapes.get(node.output[0], ())
+        if node.op_type in _ACTIVATIONS and len(shape) == 4:
+            channel_count += shape[1].dim_value
+            if channel_count > _MAX_CHANNELS:
                 return
             yield node.output[0]
 

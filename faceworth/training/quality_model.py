@@ -48,7 +48,8 @@ def fit_quality_model(
         accumulator = accumulator or RidgeAccumulator(features.shape[1])
         accumulator.add_rows(features, labels, weights)
     assert accumulator
-    heads, errors = accumulator.fit_models(_PENALTIES), np.zeros(len(_PENALTIES))
+    heads = accumulator.fit_models(_PENALTIES)
+    errors = np.zeros(len(_PENALTIES))
     for features, labels, weights in map_split(compute_features, validation):
         errors += [weights @ (head.predict(features) - labels) ** 2 for head in heads]
     append_head(model, heads[errors.argmin()])

@@ -36,7 +36,8 @@ class RidgeAccumulator:
         total_weight = self._products[-1, -1]
         means = self._products[-1, :-1] / total_weight
         scatter = self._products[:-1, :-1] - np.outer(total_weight * means, means)
-        gram, covariances = scatter[:-1, :-1], scatter[:-1, -1]
+        gram = scatter[:-1, :-1]
+        covariances = scatter[:-1, -1]
         variances = np.maximum(gram.diagonal() / total_weight, 0)
         variances += 1e-6 * variances.mean() + 1e-12  # A constant feature must not amplify rounding errors.
         models = []

@@ -29,7 +29,7 @@ def test_summary_accounts_for_every_image_and_stderr_has_only_progress(dataset, 
     assert re.search(r"30 images of 6 subjects.*d':  +tiny \d.*Bands: +deficient", result.stdout, re.DOTALL)
     assert all("images/s" in line for line in result.stderr.splitlines() if line.strip())
     run = json.loads((dataset.output_directory / "run.json").read_text())
-    assert (run["format_version"], run["counts"]["images"], len(run["comparators"]["tiny"]["sha256"])) == (2, 30, 64)
+    assert (run["format_version"], run["counts"]["images"], len(run["comparators"]["tiny"]["sha256"])) == (3, 30, 64)
 
 
 @pytest.mark.parametrize(

@@ -30,14 +30,14 @@ def synthetic(tmp_path_factory):
     dataset = SyntheticDataset(tmp_path_factory.mktemp("synthetic"), subject_count=30)
     dataset.label(augment=1)
     dataset.model = dataset.directory / "quality.onnx"
-    dataset.result = faceworth.train(dataset.output_directory, dataset.model)
+    dataset.result = faceworth.train(dataset.output_directory, dataset.model, target="label")
     return dataset
 
 
 def test_model_predicts_the_labels_of_other_subjects_and_ranks_loose_photos(
     london, data_directory, real_models, tmp_path
 ):
-    result = faceworth.train(london, model := tmp_path / "quality.onnx")
+    result = faceworth.train(london, model := tmp_path / "quality.onnx", target="label")
     rows = faceworth.FaceDataset(london, "test").rows
     scores, labels = run_model(model, rows), rows["label"].to_numpy()
     assert scores.shape == (result.test_count,)
@@ -67,7 +67,9 @@ def test_training_reads_no_test_image_and_is_deterministic(synthetic, tmp_path, 
         return fit(backbone, *arguments, **keywords)
 
     monkeypatch.setattr("faceworth.commands.train.fit_quality_model", record_splits)
-    assert main(["train", *[str(synthetic.output_directory)] * 2, f"--out={tmp_path}/again.onnx"]) == 0
+    assert (
+        main(["train", *[str(synthetic.output_directory)] * 2, f"--out={tmp_path}/again.onnx", "--target=label"]) == 0
+    )
     assert splits == [{"train"}, {"validation"}]
     assert (tmp_path / "again.onnx").read_bytes() == synthetic.model.read_bytes()
     assert f"Trained on {len(faceworth.FaceDataset(synthetic.output_directory, 'train'))} " in capsys.readouterr().out
@@ -80,7 +82,7 @@ def test_train_overwrites_only_its_own_models_and_names_a_missing_backbone(synth
     try:
         with pytest.raises(FaceworthError, match="missing.*--backbone"):
             faceworth.train(synthetic.output_directory, synthetic.model)
-        result = faceworth.train(synthetic.output_directory, synthetic.model, backbone=backbone)
+        result = faceworth.train(synthetic.output_directory, synthetic.model, backbone=backbone, target="label")
     finally:
         backbone.rename(synthetic.network)
     assert result.test_error == synthetic.result.test_error

@@ -1,3 +1,5 @@
+import unicodedata
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -97,4 +99,11 @@ def test_any_spelling_of_a_path_matches_its_image(seed):
     for path in paths:
         components = f"/home/copy/{path}".split("/")
         ids.append("/".join(components[random.integers(len(components)) :]) + random.choice(["", ".jpg", ".PNG"]))
+    ids = [unicodedata.normalize(random.choice(["NFC", "NFD"]), name) for name in ids]
     assert match_ids(pa.chunked_array([ids]), images).tolist() == list(range(200))
+
+
+def test_scores_of_other_bytes_are_counted(tmp_path):
+    images = TWO_DATASETS.append_column("image_digest", [["1a", "2a", "3a"]])
+    scores = read_scores(tmp_path, "id,image_digest,score\na/s/1.jpg,1a,1\na/s/2.jpg,2b,1\nb/s/1.jpg,,1\n", images)
+    assert scores.notes[1].startswith("1 scores are of files with other bytes")

@@ -25,6 +25,7 @@ IMAGES = pa.table({"dataset": ["d"] * 3, "sample_id": IDS, "uri": IDS, "subject"
         "Image 1;Image 2;Same\n{0};{1};TRUE\n{1};{2};false\n{2};other.jpg;1\n",
         "left,right\n{0},{1}\n{1},{2}\n{2},other.jpg\n",
         "{0} {1} 1\n{1} {2} 0\n{2} other.jpg 1\n",
+        "{0} {1} 1.000e+00\n{1} {2} 0.000e+00\n{2} other.jpg 1.000e+00\n",
         "{0} {1}\n{1} {2}\n{2} other.jpg\n",
         "img1 img2 issame\n{0} {1} True\n{1} {2} False\n{2} other.jpg True\n",
         "id1,image1,id2,image2,mated\nA,{0},A,{1},1\nA,{1},C,{2},0\nC,{2},C,other.jpg,1\n",

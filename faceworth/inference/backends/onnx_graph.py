@@ -41,7 +41,8 @@ def load_complete_comparator(spec: ModelSpec) -> tuple[OnnxGraph, Preprocessing]
     The output is a quality model's score, or a comparator's embedding before its normalisation.
     """
     model = _parse_model(_load_facenet_export(spec) if spec.kind == "facenet" else spec.path, spec.file_name)
-    (batch_size, *shape), tensor_type = onnx_edits.get_input_shape(model), model.graph.input[0].type.tensor_type
+    batch_size, *shape = onnx_edits.get_input_shape(model)
+    tensor_type = model.graph.input[0].type.tensor_type
     inferred = GraphAnalysis(model.graph).infer_preprocessing()
     if spec.kind == "facenet":
         inferred = Preprocessing(std=(128,))
@@ -68,7 +69,8 @@ def apply_preprocessing(graph: OnnxGraph, preprocessing: Preprocessing) -> OnnxG
     """Another channel order, or values for each channel, become a 1 x 1 convolution on a copy of the graph."""
     if preprocessing.channels == "rgb" and len(preprocessing.mean) == len(preprocessing.std) == 1:
         return replace(graph, mean=preprocessing.mean[0], std=preprocessing.std[0])
-    order, model = np.eye(3)[:: 1 if preprocessing.channels == "rgb" else -1], deepcopy(graph.model)
+    order = np.eye(3) if preprocessing.channels == "rgb" else np.eye(3)[::-1]
+    model = deepcopy(graph.model)
     mean, std = (np.broadcast_to(values, 3) for values in (preprocessing.mean, preprocessing.std))
     constants = (order * 127.5 / std[:, None])[..., None, None], (127.5 - mean) / std
     onnx_edits.prepend_node(
@@ -79,7 +81,8 @@ def apply_preprocessing(graph: OnnxGraph, preprocessing: Preprocessing) -> OnnxG
 
 def remove_last_layer(graph: OnnxGraph) -> OnnxGraph:
     """Return the backbone with its `last_layer`, or `graph` if it has none. The model is changed in place."""
-    if not (found := GraphAnalysis(graph.model.graph).find_last_layer(graph.model.graph.output[0].name)):
+    found = GraphAnalysis(graph.model.graph).find_last_layer(graph.model.graph.output[0].name)
+    if found is None:
         return graph
     onnx_edits.set_only_output(graph.model.graph, found[0])
     return replace(graph, last_layer=found[1])
@@ -165,7 +168,8 @@ def _free_batch_size(graph: OnnxGraph) -> OnnxGraph:
     """Return a graph for any batch size if that gives the same embeddings, or else `graph`."""
     if not any(node.op_type in _BATCH_DEPENDENT_OPERATORS for node in graph.model.graph.node):
         return replace(graph, fixed_batch_size=0)
-    model, image_count = deepcopy(graph.model), graph.fixed_batch_size + 1
+    model = deepcopy(graph.model)
+    image_count = graph.fixed_batch_size + 1
     constants = {tensor.name: tensor for tensor in model.graph.initializer}
     for node in model.graph.node:
         if node.op_type == "Reshape" and node.input[1] in constants:
