@@ -26,13 +26,14 @@ class FaceRequests(NamedTuple):
 
 
 class FaceResults(NamedTuple):
-    """Only `faces` and `face_counts` are valid in a row that is not `is_complete`.
+    """Only `faces`, `face_counts` and `is_certain` are valid in a row that is not `is_complete`.
 
     `embeddings` has the comparators' unit vectors side by side, and `serfiq` and `norms` one column for each.
     """
 
     faces: Array
     face_counts: Array
+    is_certain: Array  # False if the face needs a confirmation
     is_complete: Array
     is_finite: Array  # False after a numeric overflow
     measures: Array
@@ -60,6 +61,7 @@ def create_results(row_count: int, dimensions: list[int]) -> FaceResults:
     return FaceResults(
         faces=np.full((row_count, FACE_LENGTH), np.nan, np.float32),
         face_counts=np.zeros(row_count, np.int32),
+        is_certain=np.ones(row_count, bool),
         is_complete=np.zeros(row_count, bool),
         is_finite=np.ones(row_count, bool),
         measures=np.full((row_count, len(MEASURES)), np.nan, np.float32),
@@ -74,7 +76,7 @@ def map_arrays[T: tuple](function: Callable[..., Any], *batches: T) -> T:
     return type(batches[0])(*map(function, *batches))
 
 
-def take_rows[T: tuple](batch: T, rows: slice | np.ndarray) -> T:
+def take_rows[T: tuple](batch: T, rows: int | slice | np.ndarray) -> T:
     return map_arrays(lambda array: array[rows], batch)
 
 

@@ -17,7 +17,7 @@ from faceworth.inference.batches import FaceRequests, FaceResults, ImageBatch, c
 from faceworth.inference.comparators import Comparator, NeuralComparator, QualityModel, TextureComparator
 from faceworth.inference.detectors import Detector, MtcnnDetector, ScrfdDetector
 from faceworth.inference.face_selection import select_primary_faces, suppress_overlaps
-from faceworth.inference.search import CANVAS_SIDE
+from faceworth.inference.search import CANVAS_SIDE, CERTAIN_CONFIDENCE
 from faceworth.inference.serfiq import l2_normalize
 from faceworth.schemas.job import FACE_TABLE, InferenceConfig, ModelSpec, Runtime
 
@@ -133,9 +133,16 @@ def _detect_faces(
     face_counts = xp.astype(xp.sum(is_kept, axis=1), xp.int32)
     results.face_counts[rows] = xp.where(is_first, face_counts, requests.face_counts[rows])
     results.faces[rows] = faces = xp.where(is_found[:, None], faces, requests.faces[rows])
-    box_sizes, limits = faces[:, 2:4] - faces[:, :2], requests.extent_limits[rows]
-    extents, is_detailed = xp.max(box_sizes, axis=1), box_sizes[:, 0] >= requests.min_box_widths[rows]
-    results.is_complete[rows] = is_detailed & (extents >= limits[:, 0]) & (extents <= limits[:, 1])
+
+    # A hint is a user's box or an earlier detection. Other faces of a photo are tried after its first was accepted.
+    has_evidence = ~xp.isnan(requests.hints[rows, 0]) | (requests.ranks[rows] > 0) | ~has_window
+    is_certain = has_evidence | (confidences[:, 0] >= CERTAIN_CONFIDENCE)
+    box_sizes = faces[:, 2:4] - faces[:, :2]
+    extents = xp.max(box_sizes, axis=1)
+    limits = requests.extent_limits[rows]
+    is_detailed = box_sizes[:, 0] >= requests.min_box_widths[rows]
+    results.is_certain[rows] = is_certain
+    results.is_complete[rows] = is_certain & is_detailed & (extents >= limits[:, 0]) & (extents <= limits[:, 1])
 
 
 def _measure_portraits(pyramids: Pyramids, _: FaceRequests, results: FaceResults) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 
 from faceworth.inference.backends.network import Network
 from faceworth.inference.batcher import Batcher
-from faceworth.inference.batches import FaceResults, ImageBatch, create_results, put_rows
+from faceworth.inference.batches import FaceResults, ImageBatch, create_results, put_rows, take_rows
 from faceworth.inference.blas_limit import SharedBlasLimit
 from faceworth.inference.embedder import FaceEmbedder, load_embedder
 from faceworth.inference.hardware import get_cpu_count, require_gpus
@@ -169,9 +169,9 @@ class EmbeddingEngine:
         put_rows(output.results, np.array([row for row, _ in chunk]), results)
         follow_ups = []
         for index in np.flatnonzero(~results.is_complete):
-            (row, task), size, extent_limits = chunk[index], requests.image_sizes[index], requests.extent_limits[index]
-            face, face_count = results.faces[index].copy(), int(results.face_counts[index])
-            if follow_up := create_follow_up(task, size, extent_limits, face, face_count):
+            row, task = chunk[index]
+            follow_up = create_follow_up(task, take_rows(requests, int(index)), take_rows(results, int(index)))
+            if follow_up:
                 follow_ups.append((row, follow_up))
         return follow_ups
 
