@@ -177,16 +177,15 @@ def _format_examples(samples: pa.Table) -> str:
 
 
 def _count_subjects(samples: pa.Table, is_usable: pa.ChunkedArray, partition_name: str) -> pa.Table:
-    partition_names = pa.repeat(partition_name, len(samples))
     columns = {name: samples[name] for name in (*_SUBJECT_COLUMNS, "is_reference", "is_candidate")}
     columns |= {
         "image_count": pa.repeat(1, len(samples)),
         "usable_count": is_usable.cast(pa.int64()),
         "usable_reference_count": pc.and_(is_usable, samples["is_reference"]).cast(pa.int64()),
-        "first_partition": partition_names,
-        "last_partition": partition_names,
     }
-    return _group_by_subject(pa.table(columns))
+    subjects = _group_by_subject(pa.table(columns))
+    partition_names = pa.repeat(partition_name, len(subjects))
+    return subjects.append_column("first_partition", partition_names).append_column("last_partition", partition_names)
 
 
 def _read_subjects(key_ranges: Sequence[KeyRangeSummary], partition_names: list[str]) -> pa.Table:
@@ -201,8 +200,9 @@ def _read_subjects(key_ranges: Sequence[KeyRangeSummary], partition_names: list[
 
 
 def _group_by_subject(rows: pa.Table) -> pa.Table:
-    groups = rows.group_by(_SUBJECT_COLUMNS, use_threads=False).aggregate(list(_SUBJECT_AGGREGATES.items()))
-    return groups.rename_columns({f"{name}_{function}": name for name, function in _SUBJECT_AGGREGATES.items()})
+    aggregates = [(name, function) for name, function in _SUBJECT_AGGREGATES.items() if name in rows.column_names]
+    groups = rows.group_by(_SUBJECT_COLUMNS, use_threads=False).aggregate(aggregates)
+    return groups.rename_columns({f"{name}_{function}": name for name, function in aggregates})
 
 
 def _write_shards(job: Job, partition_name: str, keys: pa.Table, subjects: pa.Table) -> dict[int, KeyRangeShard]:
