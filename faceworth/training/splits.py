@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from faceworth.schemas.columns import UNTRAINABLE_FLAGS
 from faceworth.schemas.errors import FaceworthError
@@ -16,8 +15,6 @@ from faceworth.training.shared_persons import SUBJECT_HASH_SEED, find_leaking_su
 
 TARGET_COLUMN = "_target"
 
-_DEFAULT_TARGET = "pooled_label"
-_FALLBACK_TARGET = "label"  # Runs of formats 1 and 2 have no pooled label.
 _TARGET_RANGE = (0, 100)  # Of a model's output
 
 
@@ -88,10 +85,8 @@ def describe_training_runs(runs: Sequence[TrainingRun]) -> list[str]:
 
 
 def _select_default_target(reader: RunReader) -> str:
-    if reader.run.format_version < 3:
-        return _FALLBACK_TARGET
-    has_values = any(pc.count(labels[_DEFAULT_TARGET]).as_py() for labels in reader.iter_tables([_DEFAULT_TARGET]))
-    return _DEFAULT_TARGET if has_values else _FALLBACK_TARGET
+    """Runs of formats 1 and 2 have no pooled label."""
+    return "pooled_label" if reader.run.format_version > 2 else "label"
 
 
 def _validate_target(reader: RunReader, target: str) -> str:

@@ -170,3 +170,13 @@ def test_train_keeps_each_person_in_one_split_across_runs(synthetic, tmp_path, c
 def test_train_rejects_a_target_that_a_model_cannot_return(synthetic, tmp_path, target, message):
     with pytest.raises(FaceworthError, match=message):
         faceworth.train(synthetic.output_directory, tmp_path / "model.onnx", target=target)
+
+
+def test_default_target_is_the_pooled_label_which_references_have_too(synthetic, tmp_path):
+    result = faceworth.train(synthetic.output_directory, tmp_path / "model.onnx")
+    rows = faceworth.read_labels(synthetic.output_directory, "test")
+    rows = rows.filter(rows["source_sample_id"].is_null())
+    assert "reference" in rows["role"].to_pylist()
+    errors = np.abs(run_model(tmp_path / "model.onnx", rows) - rows["pooled_label"].to_numpy())
+    assert result.test_error == pytest.approx(errors.mean(), abs=0.01)
+    assert result.notes == ["The target is pooled_label."]

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import math
 import operator
+import shutil
 from functools import reduce
 
 import numpy as np
@@ -158,3 +160,11 @@ def test_invalid_option_is_one_line(noisy_run, tmp_path, monkeypatch, capsys, ar
     assert main([*arguments, str(noisy_run[0])]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_repeated_photo_is_evaluated_once(dataset):
+    shutil.copy(dataset.photos / "000/1.png", dataset.photos / "000/repeat.png")
+    dataset.label()
+    evaluation = faceworth.evaluate(dataset.output_directory)
+    assert evaluation.exclusions == {("probe", "duplicate_image"): 1}
+    assert len(evaluation.scores["probe-probe", "tiny"][0]) == 6 * math.comb(4, 2)
