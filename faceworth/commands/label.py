@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from faceworth.commands.job import create_job, lock_and_stage_job, parse_options
+from faceworth.commands.unchanged_run import find_unchanged_run
 from faceworth.pipelines.label import LabelFaces
 from faceworth.pipelines.score import ScoreFaces
 from faceworth.readers.inputs import split_inputs
@@ -26,6 +27,7 @@ from faceworth.schemas.stages import Plan
 from faceworth.storage.labels import read_run
 from faceworth.storage.listing_files import plan_partitions, write_listing_files
 from faceworth.storage.partitions import split_into_partitions, write_samples
+from faceworth.storage.publishing import delete_temporary_files
 from faceworth.transforms.list_images import run_partition_task
 from faceworth.transforms.plan import validate_and_plan
 
@@ -55,13 +57,13 @@ def run_job(options: Options, beam_options: Sequence[str], show_progress: bool) 
     """Run the graph to its end. Return None if Beam's own --dry_run prevented its submission."""
     with unwrap_worker_errors():
         runner = create_runner(options.runner, beam_options)
-        with (
-            lock_and_stage_job(create_job(runner.validate_options(options))) as job,
-            runner.create_pipeline(job) as pipeline,
-            show_progress_bar(job) if show_progress else nullcontext(),
-        ):
-            _ = pipeline | (LabelFaces(job) if options.command == "label" else ScoreFaces(job))
-            was_submitted = runner.run_pipeline(pipeline)
+        with lock_and_stage_job(create_job(runner.validate_options(options))) as job:
+            if run := find_unchanged_run(job):
+                delete_temporary_files(job, run)
+                return run
+            with runner.create_pipeline(job) as pipeline, show_progress_bar(job) if show_progress else nullcontext():
+                _ = pipeline | (LabelFaces(job) if options.command == "label" else ScoreFaces(job))
+                was_submitted = runner.run_pipeline(pipeline)
     return read_run(options.out) if was_submitted else None
 
 

@@ -29,13 +29,9 @@ class PublishedBoxes:
     """A box around each image's published landmarks, which selects its face. Empty for most layouts."""
 
     def __init__(self, source: Input) -> None:
-        directories = source.path, posixpath.dirname(source.path)
-        paths = [
-            f"{directory}/{name}" for directory in directories for name in get_layout(source.layout).landmark_files
-        ]
         keys = [np.zeros(0, np.uint64)]
         boxes = [np.zeros((0, 4), np.float32)]
-        for path in filter(filesystem.is_file, paths):
+        for path in filter(filesystem.is_file, list_landmark_paths(source)):
             for batch in read_batches(path, {"name_id", *LANDMARK_COLUMNS}.issubset, "NAME_ID and P1X to P5Y"):
                 try:
                     coordinates = np.array([batch.get_strings(name) for name in LANDMARK_COLUMNS], np.float32)
@@ -58,6 +54,12 @@ class PublishedBoxes:
         rows = np.searchsorted(self._keys, keys) % len(self._keys)
         matches = zip(self._boxes[rows], self._keys[rows] == keys, strict=True)
         return pa.array([box if is_match else None for box, is_match in matches], POINTS_TYPE)
+
+
+def list_landmark_paths(source: Input) -> list[str]:
+    """Return where the layout of `source` may have tables of landmarks: in its directory, or beside it."""
+    directories = source.path, posixpath.dirname(source.path)
+    return [f"{directory}/{name}" for directory in directories for name in get_layout(source.layout).landmark_files]
 
 
 def list_image_files(

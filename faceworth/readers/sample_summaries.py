@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from faceworth.readers.directory_digests import has_only_directories, sum_file_hashes
 from faceworth.schemas.columns import EXTRA_PREFIX
 from faceworth.schemas.job import Job, Partition
 from faceworth.schemas.skipped_files import SkippedFiles
@@ -64,6 +65,7 @@ class PartitionSummary:
     partition: Partition
     dataset: str
     digest: str  # Of its rows
+    file_hash_sum: int  # Only if the inputs are directories
     examples: str  # Its first subjects, each with an image
     extra_fields: list[pa.Field]
     matched_entries: np.ndarray  # Indices into the reference list
@@ -99,6 +101,7 @@ def summarize_partition(job: Job, partition: Partition) -> tuple[PartitionSummar
         partition=partition,
         dataset=samples["dataset"][0].as_py(),
         digest=hashlib.sha256(data).hexdigest(),
+        file_hash_sum=sum_file_hashes(samples) if has_only_directories(job) else 0,
         examples=_format_examples(samples),
         extra_fields=[field for field in samples.schema if field.name.startswith(EXTRA_PREFIX)],
         matched_entries=pc.unique(samples["reference_list_index"]).to_numpy(),

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth.readers.directory_digests import compute_directory_digest, has_only_directories
 from faceworth.readers.inputs import count_unread_files, list_shards
 from faceworth.readers.manifest import describe_columns
 from faceworth.readers.reference_list import ReferenceList
@@ -35,7 +36,7 @@ class SampleSummary:
     counts: InputCounts
     subjects: pa.Table  # _STORED_SUBJECT_COLUMNS, sorted by key
     extra_schema: pa.Schema
-    digest: str  # Of all samples' rows, and of the counts of skipped files
+    digest: str  # Changes with any sample's row, and with the counts of skipped files
 
 
 def validate_samples(job: Job, listed: ListedSamples) -> SampleSummary:
@@ -64,7 +65,11 @@ def validate_samples(job: Job, listed: ListedSamples) -> SampleSummary:
         skipped_reference_count=skipped_entry_count,
         notes=(*_describe_samples(job, listed), *skip_notes),
     )
-    digest = compute_fingerprint([summary.digest for summary in listed.partitions], skip_notes)
+    if has_only_directories(job):
+        file_hash_sum = sum(summary.file_hash_sum for summary in listed.partitions)
+        digest = compute_directory_digest(job, file_hash_sum, listed.skipped)
+    else:
+        digest = compute_fingerprint([summary.digest for summary in listed.partitions], skip_notes)
     return SampleSummary(counts, subjects.select(_STORED_SUBJECT_COLUMNS), extra_schema, digest)
 
 
