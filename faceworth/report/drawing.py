@@ -213,7 +213,7 @@ def _lay_out_figure(figure: Figure, panels: Sequence[Panel], column_count: int, 
 
 
 def _draw_panel(panel: Panel, axes: Axes) -> None:
-    for mark in panel.marks:
+    for mark in reversed(panel.marks):  # The first curve of the legend lies on top.
         mark.draw(axes)
     axes.set_xlim(panel.x_axis.low, panel.x_axis.high)
     axes.set_ylim(panel.y_axis.low, panel.y_axis.high)
