@@ -1,4 +1,4 @@
-"""Labelling synthetic embeddings at the sizes of the large data sets. Needs 30 GB in the temporary directory."""
+"""Labelling synthetic embeddings at the sizes of the large data sets. Needs 40 GB in the temporary directory."""
 
 import os
 import sys
@@ -12,34 +12,59 @@ from benchmarks.measure import FACEWORTH, measure_min_seconds, run_cases, run_pr
 from benchmarks.synthetic import write_crops, write_network
 
 DIMENSION = 512
+BATCH_ROWS = 16384
 COMPARATOR_NAMES = ("arcface", "facenet")
 
 
-def write_manifest(path: Path, subjects: np.ndarray) -> Path:
-    """Each subject's first row is its reference. Probes lie around their subject's centre, some near, some far."""
-    random, writer = np.random.default_rng(0), None
-    centres = {name: random.standard_normal((subjects.max() + 1, DIMENSION), np.float32) for name in COMPARATOR_NAMES}
-    is_reference = np.diff(subjects, prepend=-1) > 0
-    for start in range(0, len(subjects), 16384):
-        batch = slice(start, start + 16384)
-        shape = len(subjects[batch]), DIMENSION
-        noise = np.where(is_reference[batch], 0.4, random.uniform(0.4, 2, shape[0])).astype(np.float32)
-        columns = {"subject": subjects[batch].astype(str), "role": np.where(is_reference[batch], "reference", "probe")}
-        for name in COMPARATOR_NAMES:
-            values = centres[name][subjects[batch]] + noise[:, None] * random.standard_normal(shape, np.float32)
-            columns[f"embedding_{name}"] = pa.FixedSizeListArray.from_arrays(values.ravel(), DIMENSION)
-        table = pa.table(columns)
-        writer = writer or pq.ParquetWriter(path, table.schema, use_dictionary=False, compression="none")
-        writer.write_table(table)
-    writer.close()
+def write_manifest(path: Path, subjects: np.ndarray, reference_count: int, dtype: type) -> Path:
+    """Write each subject's references and then its probes, which lie around its centre, some near and some far."""
+    random = np.random.default_rng(0)
+    is_reference = np.arange(len(subjects)) - np.searchsorted(subjects, subjects) < reference_count
+    vector_type = pa.list_(pa.from_numpy_dtype(dtype), DIMENSION)
+    vector_fields = {f"embedding_{name}": vector_type for name in COMPARATOR_NAMES}
+    schema = pa.schema({"subject": pa.string(), "role": pa.string(), **vector_fields})
+    last_centres = {}
+    with pq.ParquetWriter(path, schema, use_dictionary=False, compression="none", write_statistics=False) as writer:
+        for start in range(0, len(subjects), BATCH_ROWS):
+            batch = slice(start, start + BATCH_ROWS)
+            indices = subjects[batch] - subjects[start]
+            noise = np.where(is_reference[batch], 0.4, random.uniform(0.4, 2, len(indices))).astype(np.float32)
+            columns = [subjects[batch].astype(str), np.where(is_reference[batch], "reference", "probe")]
+            for name in COMPARATOR_NAMES:
+                centres = random.standard_normal((indices[-1] + 1, DIMENSION), np.float32)
+                if start and subjects[start] == subjects[start - 1]:
+                    centres[0] = last_centres[name]
+                last_centres[name] = centres[-1]
+                values = centres[indices] + noise[:, None] * random.standard_normal(
+                    (len(indices), DIMENSION), np.float32
+                )
+                columns.append(pa.FixedSizeListArray.from_arrays(values.astype(dtype).ravel(), DIMENSION))
+            writer.write_table(pa.table(columns, schema=schema))
     return path
 
 
-def measure_label(directory: Path, title: str, subjects: np.ndarray, *options: str) -> None:
-    manifest = write_manifest(directory / "embeddings.parquet", subjects)
+def measure_label(
+    directory: Path, title: str, subjects: np.ndarray, *options: str, reference_count: int = 1, dtype: type = np.float32
+) -> None:
+    manifest = write_manifest(directory / "embeddings.parquet", subjects, reference_count, dtype)
     os.sync()
+    start_times = os.times()
     process = run_process(*FACEWORTH, "label", manifest, "--out", directory / "out", *options)
-    print(f"{title}: {process}", flush=True)
+    times = os.times()
+    cpu_seconds = times.children_user + times.children_system - start_times.children_user - start_times.children_system
+    print(f"{title}: {process}, {cpu_seconds:.0f} CPU seconds", flush=True)
+
+
+def measure_subjects(directory: Path, subject_count: int, dtype: type = np.float32) -> None:
+    """Three references and one probe for each subject, and then a batch of 1,000 of them with `--calibration`."""
+    subjects = np.arange(subject_count).repeat(4)
+    measure_label(directory, f"{subject_count:,} subjects", subjects, reference_count=3, dtype=dtype)
+    batch = next(pq.ParquetFile(directory / "embeddings.parquet").iter_batches(4000))
+    pq.write_table(pa.table(batch), directory / "embeddings.parquet")
+    arguments = ["--out", directory / "batch", "--calibration", directory / "out", "--no-report"]
+    print(
+        f"  --calibration: {run_process(*FACEWORTH, 'label', directory / 'embeddings.parquet', *arguments)}", flush=True
+    )
 
 
 def assign_subjects(probe_count: int, subject_count: int) -> np.ndarray:
@@ -84,9 +109,9 @@ def measure_million_files(directory: Path) -> None:
 CASES = {
     "tenth": lambda directory: measure_against_product(directory, 330_000),
     "vggface2": lambda directory: measure_against_product(directory, 3_300_000),
-    "glint": lambda directory: measure_label(
-        directory, "720,000 probes, 360,000 references", assign_subjects(720_000, 360_000)
-    ),
+    "subjects-15k": lambda directory: measure_subjects(directory, 15_000),
+    "subjects-150k": lambda directory: measure_subjects(directory, 150_000),
+    "subjects-1m": lambda directory: measure_subjects(directory, 1_000_000, np.float16),  # Saves 8 GB of input
     "skewed": lambda directory: measure_label(
         directory,
         "one subject with 100,000 images, and 1,000 others",
