@@ -8,8 +8,9 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 from faceworth.imaging.alignment import compute_alignment_transforms
 
 
-def reencode_image(image):
-    image.save(file := io.BytesIO(), "JPEG", quality=30)
+def reencode_image(image, quality=15):
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=quality)
     return Image.open(file)
 
 
@@ -21,7 +22,7 @@ def add_watermark(image):
 
 COPY_EDITS = {
     "reencoded": reencode_image,
-    "half": lambda image: image.reduce(2),
+    "half": lambda image: reencode_image(image.reduce(2), quality=75),
     "quarter": lambda image: image.resize((image.width // 4, image.height // 4)),
     "brightened": lambda image: ImageEnhance.Brightness(image).enhance(1.3),
     "grey": lambda image: image.convert("L"),

@@ -32,7 +32,8 @@ def test_variants_change_no_other_row_and_resume(dataset, pop_embedded_counts, s
     assert {row["degradation"] for row in variants} == set(DEGRADATIONS)
     for row in variants:
         assert all(row[name] == expected[row["source_sample_id"]][name] for name in ("split", "subject", "uri", "box"))
-    assert np.mean([row["label"] - expected[row["source_sample_id"]]["label"] for row in variants]) < -5
+    for column in ("label", "pooled_label"):
+        assert np.mean([row[column] - expected[row["source_sample_id"]][column] for row in variants]) < -5
 
     (dataset.photos / "000/4.png").touch()
     assert dataset.label(references=[], augment=3).items() >= labels.items()

@@ -71,6 +71,25 @@ def test_every_output_equals_the_double_loop(tmp_path, monkeypatch, seed, scale,
             assert (row["status"], row["label"]) == ("no_reference" if row["subject"] == "005" else "ok", None)
 
 
+def test_pooled_label_equals_the_double_loop(tmp_path, small_partitions):
+    samples = make_embedding_rows(reference_count=2)
+    random.Random(0).shuffle(samples)
+    labels = label_embeddings(samples, tmp_path)
+    calibration = faceworth.read_run(tmp_path / "out").calibration
+    for row in samples:
+        mates = [other for other in samples if other["subject"] == row["subject"] and other is not row]
+        anchors = [other for other in samples if other["subject"] != row["subject"] and other["role"] == "reference"]
+        scores = []
+        for comparator in "ab":
+            column = f"embedding_{comparator}"
+            mated, non_mated = (
+                statistics.fmean(compute_cosine(row[column], other[column]) for other in others)
+                for others in (mates, anchors)
+            )
+            scores.append(100 * max(mated - non_mated, 0) / (1 - calibration[comparator].non_mated_mean))
+        assert labels[row["sample_id"]]["pooled_label"] == pytest.approx(statistics.fmean(scores), abs=0.5001)
+
+
 def test_written_scores_equal_all_cosines(tmp_path):
     samples = {row["sample_id"]: row for row in make_embedding_rows(reference_count=2)}
     label_embeddings(list(samples.values()), tmp_path, write_scores=True)

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import faceworth
+from benchmarks import identity_errors
 from faceworth import FaceworthError
 from faceworth.inference.comparators import NeuralComparator
 from tests import planted
@@ -71,6 +72,21 @@ def test_group_photos_and_copies_are_handled_and_clean_rows_unchanged(
     monkeypatch.setattr(NeuralComparator, "embed_crops", None)  # The other faces are stored too.
     faceworth.label(photos, directory, report=False, fusion="min", **OPTIONS[name], **real_models)
     assert [row["box"] for row in read_rows_by_id(directory).values()] == [row["box"] for row in labels.values()]
+
+
+def test_identity_errors_stay_out_of_training_and_poor_photos_stay_in(real_models, named_run, tmp_path):
+    name, clean_directory = named_run
+    photos = identity_errors.plant_errors(identity_errors.read_photos(clean_directory), seed=0)
+    photos = identity_errors.degrade_photos(photos, tmp_path, seed=0)
+    directory = shutil.copytree(clean_directory, tmp_path / "out")
+    rates = identity_errors.label_photos(photos, name, directory, **real_models)
+    print(name, rates)
+    assert rates.caught >= 0.95
+    assert rates.lost <= 0.01
+    trained_uris = set(faceworth.FaceDataset(directory).rows["uri"].to_pylist())
+    assert np.mean([photo.uri in trained_uris for photo in photos if photo.is_error]) <= 0.05
+    rows = [row for row in read_rows_by_id(directory).values() if "degraded" in row["uri"] and row["label"] is not None]
+    assert np.mean([row["uri"] in trained_uris for row in rows if row["label"] <= 25]) >= 0.8
 
 
 def test_occluded_images_are_not_selected_even_as_a_majority(real_models, named_run, tmp_path):
