@@ -7,15 +7,19 @@ import numpy as np
 from faceworth.scoring.clusters import iter_subject_stacks
 from faceworth.scoring.groups import find_first_members
 from faceworth.scoring.image_rows import ImageRows
+from faceworth.scoring.portrait import find_profiles
 
 IDENTICAL_SCORE = 0.9999
 
 _MIN_IDENTIFYING_DIMENSION = 32  # With fewer, two photos can have the same embedding.
-# The pixels are compared above these mean scores. The lower one is for a degraded copy, which has the same pose.
-_MIN_SCORE = 0.85
-_MIN_SAME_POSE_SCORE = 0.6
+# The pixels are compared above these mean scores.
+_MIN_SCORE = 0.9  # An edit can disturb the estimate of the pose.
+_MIN_SAME_POSE_SCORE = 0.82  # Copies at a JPEG quality of 15 have 0.85 and more.
+_MIN_REDUCED_SCORE = 0.6  # For a much smaller face in the same pose
 _MAX_POSE_DIFFERENCE = 12  # Degrees of yaw or pitch
-_MIN_EYE_DISTANCE = 8  # Pixels. A smaller face has no detail to compare.
+_MAX_REDUCED_EYE_DISTANCE = 20  # Pixels. Below it, the scores fall quickly.
+_MIN_REDUCTION = 1.5  # The ratio of the two faces' sizes
+_MIN_EYE_DISTANCE = 8  # A smaller face has no detail to compare.
 _NEIGHBOR_COUNT = 2  # The most similar images that each is compared with. Chains link the other copies.
 _WINDOW_ROWS = 1024  # In a larger subject, only images that are near in one coordinate of the embedding are compared.
 _MIN_RELATIVE_SIZE = 0.9  # A face that is smaller than that part of the largest copy's has been reduced.
@@ -54,21 +58,31 @@ def find_similar_pairs(images: ImageRows, mask: np.ndarray, comparator_count: in
 
     pose_differences = [np.ptp(np.abs(images.get_values(name)[pairs]), axis=1) for name in ("yaw", "pitch")]
     has_other_pose = np.any(np.greater(pose_differences, _MAX_POSE_DIFFERENCE), axis=0)
-    is_too_small = images.get_values("eye_distance")[pairs].max(axis=1) < _MIN_EYE_DISTANCE
-    is_candidate = (scores > np.where(has_other_pose, _MIN_SCORE, _MIN_SAME_POSE_SCORE)) & ~is_too_small
+    smaller, larger = np.sort(images.get_values("eye_distance")[pairs], axis=1).T
+    is_reduced = (smaller < _MAX_REDUCED_EYE_DISTANCE) & (larger > _MIN_REDUCTION * smaller)
+    min_scores = np.select([has_other_pose, is_reduced], [_MIN_SCORE, _MIN_REDUCED_SCORE], _MIN_SAME_POSE_SCORE)
+    is_profile = find_profiles(images.table)[pairs].any(axis=1)  # Its eyes are close however large it is.
+    is_candidate = (scores > min_scores) & (is_profile | ~(larger < _MIN_EYE_DISTANCE))
     return pairs[is_candidate], scores[is_candidate]
 
 
 def select_originals(images: ImageRows, pairs: np.ndarray, file_sizes: np.ndarray) -> np.ndarray:
     """Return for each row the best copy of its photo: a reference, or else the largest file of the largest face."""
     groups = find_first_members(len(images), pairs)
-    eye_distances = np.nan_to_num(images.get_values("eye_distance"))
+    sizes = _measure_face_sizes(images, np.unique(pairs))
     largest = np.zeros(len(images))
-    np.maximum.at(largest, groups, eye_distances)
-    is_reduced = eye_distances < _MIN_RELATIVE_SIZE * largest[groups]
+    np.maximum.at(largest, groups, sizes)
+    is_reduced = sizes < _MIN_RELATIVE_SIZE * largest[groups]
     preferences = [~images.get_mask(name) for name in ("is_candidate", "is_reference", "is_inherited")]
     order = np.lexsort((-file_sizes, is_reduced, *preferences, groups))
     return order[np.searchsorted(groups[order], groups)]
+
+
+def _measure_face_sizes(images: ImageRows, rows: np.ndarray) -> np.ndarray:
+    """Return the height of the face's box for `rows`, and 0 for the other rows and where there is no box."""
+    sizes = np.zeros(len(images))
+    sizes[rows] = [box[3] - box[1] if box else 0 for box in images.table["box"].take(rows).to_pylist()]
+    return sizes
 
 
 def _have_same_embedding(embeddings: np.ndarray, pairs: np.ndarray) -> np.ndarray:

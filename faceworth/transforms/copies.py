@@ -7,6 +7,7 @@ import numpy as np
 from faceworth.inference.hardware import get_cpu_count
 from faceworth.schemas.job import Job
 from faceworth.scoring.image_rows import ImageRows
+from faceworth.scoring.portrait import find_profiles
 from faceworth.scoring.repeats import find_identical_pairs, find_similar_pairs, select_originals
 from faceworth.storage import filesystem
 from faceworth.storage.labels import has_value
@@ -37,11 +38,12 @@ def _find_near_copies(job: Job, images: ImageRows, mask: np.ndarray) -> np.ndarr
     pairs, scores = find_similar_pairs(images, mask, len(job.comparators))
     if len(pairs) == 0:
         return pairs
-    from faceworth.imaging.near_copies import is_near_copy  # A run without candidates imports no image library.
+    from faceworth.imaging.near_copies import is_near_copy, select_thresholds  # Imports the image libraries
     from faceworth.training.crops import find_crop
 
     faces = images.table.select(["uri", "sample_id", "digest", "box", "landmarks"])
     eye_distances = images.get_values("eye_distance")
+    is_profile = find_profiles(images.table)
 
     @lru_cache(_CACHED_CROP_COUNT)
     def read_crop(row: int) -> np.ndarray | None:
@@ -51,7 +53,8 @@ def _find_near_copies(job: Job, images: ImageRows, mask: np.ndarray) -> np.ndarr
         first, second = map(read_crop, pairs[index].tolist())
         if first is None or second is None:  # The image of a calibration's reference may no longer exist.
             return scores[index] > _MIN_SCORE_WITHOUT_PIXELS
-        return is_near_copy(first, second, eye_distances[pairs[index]].min())
+        thresholds = select_thresholds(eye_distances[pairs[index]], is_profile[pairs[index]].any())
+        return is_near_copy(first, second, thresholds)
 
     thread_count = max(get_cpu_count(), filesystem.get_io_concurrency(job.inputs[0].path))
     return pairs[np.array(list(prefetch(compare_pair, range(len(pairs)), thread_count)), bool)]

@@ -46,6 +46,10 @@ def test_group_photos_and_copies_are_handled_and_clean_rows_unchanged(
             copy_ids.append(
                 add_image(photos, reference, edit_name, planted.COPY_EDITS[edit_name](Image.open(reference["uri"])))
             )
+    repeat_ids = [
+        add_image(photos, rows[-1], "repeat", planted.COPY_EDITS["half"](Image.open(rows[-1]["uri"])))
+        for rows in groups[30:40]
+    ]
     shutil.copytree(clean_directory, directory)
     faceworth.label(photos, directory, report=False, **OPTIONS[name], **real_models)
     labels = read_rows_by_id(directory)
@@ -66,6 +70,7 @@ def test_group_photos_and_copies_are_handled_and_clean_rows_unchanged(
         len(changed),
     )
     assert found_count >= 0.9 * len(sources)
+    assert sum("duplicate_image" in labels[sample_id]["flags"] for sample_id in repeat_ids) >= 8
     assert copy_count >= 0.9 * len(copy_ids)
     assert len(altered) + len(changed) <= 0.01 * len(clean)
 
