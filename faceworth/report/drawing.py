@@ -227,5 +227,5 @@ def _set_ticks(axis: Axis, target: MatplotlibAxis) -> None:
     target.set_major_formatter(_format_percent if axis.unit == "percent" else ScalarFormatter())
 
 
-def _format_percent(value: float, _tick_index: int) -> str:
+def _format_percent(value: float, _tick_index: float) -> str:
     return f"{100 * value:g}%"
