@@ -18,7 +18,7 @@ run_step() {
         labels) run_python 110 "${pytest[@]}" tests/pipelines/test_precisions.py ;;
         rate) run_python 170 -m benchmarks.images photos --device cuda --rounds 1 ;;
         interfaces) run_python 100 -m benchmarks.images photos --device cuda --rounds 0 --interfaces pipeline pool ;;
-        tests) run_python 120 "${pytest[@]}" tests/inference/test_gpu_loading.py tests/inference/backends ;;
+        tests) run_python 120 "${pytest[@]}" tests/inference ;;
         ablations) run_python 70 -m benchmarks.ablations --device cuda ;;
         *) echo "unknown step: $1" && return 2 ;;
     esac
