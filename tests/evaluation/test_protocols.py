@@ -78,14 +78,21 @@ def test_invalid_pairs_name_the_cause(tmp_path, text, message):
         read_protocol(str(tmp_path / "pairs.txt"), IMAGES)
 
 
-def test_bin_input_keeps_a_non_mated_pair_that_mated_pairs_connect(dataset):
+def test_bin_input_keeps_a_non_mated_pair_that_mated_pairs_connect(dataset, monkeypatch):
     images = [(dataset.photos / name).read_bytes() for name in ("000/0.png", "000/1.png", "001/0.png")]
     path = dataset.directory / "set.bin"
     path.write_bytes(pickle.dumps(([images[index] for index in (0, 1, 1, 2, 0, 2)], [True, True, False])))
     faceworth.score(path, dataset.output_directory, detector="none", comparators=dataset.options["comparators"])
-    path.unlink()
-    mated, non_mated = faceworth.evaluate(dataset.output_directory).scores["protocol", "tiny"]
-    assert (len(mated), len(non_mated)) == (2, 1)
+
+    def count_pairs():
+        return tuple(map(len, faceworth.evaluate(dataset.output_directory).scores["protocol", "tiny"]))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("faceworth.evaluation.protocols.MATED_COLUMN", "absent")  # As in a run of format 2
+        assert count_pairs() == (2, 1)
+        path.unlink()
+        assert "has moved or changed" in faceworth.evaluate(dataset.output_directory).notes[1]
+    assert count_pairs() == (2, 1)
 
 
 def test_bin_input_and_a_table_give_the_same_figures_from_the_output_of_score(tmp_path):

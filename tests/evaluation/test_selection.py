@@ -168,3 +168,11 @@ def test_repeated_photo_is_evaluated_once(dataset):
     evaluation = faceworth.evaluate(dataset.output_directory)
     assert evaluation.exclusions == {("probe", "duplicate_image"): 1}
     assert len(evaluation.scores["probe-probe", "tiny"][0]) == 6 * math.comb(4, 2)
+
+
+def test_few_scored_subjects_of_a_large_run_keep_their_references(noisy_run, tmp_path, monkeypatch):
+    monkeypatch.setattr("faceworth.evaluation.sampling._MAX_REFERENCES", 3)
+    scored_ids = [f"{subject:03d}/{index}" for subject in (3, 4, 5) for index in (1, 2)]
+    (tmp_path / "scores.csv").write_text("".join(f"{name},1\n" for name in scored_ids))
+    evaluation = faceworth.evaluate(noisy_run[0], {"other": tmp_path / "scores.csv"})
+    assert len(evaluation.scores["probe-reference", "a"][0]) == len(scored_ids)

@@ -1,0 +1,54 @@
+import pytest
+from PIL import Image
+
+from benchmarks.synthetic import write_network
+from faceworth.storage.run_reader import RunReader, hash_subjects
+from faceworth.training.shared_persons import SUBJECT_HASH_SEED, find_leaking_subjects
+from tests.helpers import SyntheticDataset, read_rows_by_id
+
+SPLIT_ORDER = ["train", "validation", "test"]
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    """A run, and beside it other people with the same numbers as names."""
+    dataset = SyntheticDataset(tmp_path_factory.mktemp("shared-persons"), subject_count=20, images_per_subject=4)
+    dataset.label()
+    for path in dataset.photos.rglob("*.png"):
+        directory = dataset.directory / "others" / path.parent.name
+        directory.mkdir(parents=True, exist_ok=True)
+        Image.open(path).rotate(180).save(directory / path.name)
+    return dataset
+
+
+def list_leaking_subjects(*directories):
+    readers = [RunReader.open(directory, "a test") for directory in directories]
+    subjects = []
+    for reader, keys in zip(readers, find_leaking_subjects(readers), strict=True):
+        (labels,) = reader.iter_tables()
+        names = dict(zip(hash_subjects(labels, SUBJECT_HASH_SEED), labels["subject"].to_pylist(), strict=True))
+        subjects.append({names[key] for key in keys})
+    return subjects
+
+
+def read_split_indices(directory):
+    return {row["subject"]: SPLIT_ORDER.index(row["split"]) for row in read_rows_by_id(directory).values()}
+
+
+def test_shared_comparator_tells_apart_other_people_with_the_same_names(first, tmp_path):
+    first.label(first.directory / "others", tmp_path / "out")
+    assert read_split_indices(first.output_directory) != read_split_indices(tmp_path / "out")
+    assert list_leaking_subjects(first.output_directory, tmp_path / "out") == [set(), set()]
+
+
+def test_equal_names_are_one_person_without_a_shared_comparator(first, tmp_path):
+    network = write_network(tmp_path / "other.onnx", seed=1)
+    first.label(first.directory / "others", tmp_path / "out", comparators={"tiny": network})
+    left = read_split_indices(first.output_directory)
+    right = read_split_indices(tmp_path / "out")
+    expected = [
+        {name for name in left if left[name] < right[name]},
+        {name for name in left if right[name] < left[name]},
+    ]
+    assert any(expected)
+    assert list_leaking_subjects(first.output_directory, tmp_path / "out") == expected
