@@ -1,7 +1,6 @@
 """faceworth label"""
 
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -15,7 +14,13 @@ from faceworth.pipelines.label import LabelFaces
 from faceworth.pipelines.score import ScoreFaces
 from faceworth.readers.inputs import split_inputs
 from faceworth.readers.listing import SampleLister
-from faceworth.readers.sample_summaries import ListedSamples, collect_summaries, merge_key_range, summarize_partition
+from faceworth.readers.sample_summaries import (
+    KEY_RANGE_COUNT,
+    ListedSamples,
+    collect_summaries,
+    merge_key_range,
+    summarize_partition,
+)
 from faceworth.runners import create_runner
 from faceworth.runners.errors import unwrap_worker_errors
 from faceworth.runners.progress_bar import show_progress_bar
@@ -83,18 +88,15 @@ def _list_samples_serially(job: Job) -> ListedSamples:
     """Do the work of the listing's tasks in one thread, without storing given embeddings."""
     lister = SampleLister(job)
     summaries = []
-    shards_by_range = defaultdict(list)
     skipped_files = []
     for split in split_inputs(job):
         skipped = SkippedFiles()
-        for partition in _write_partitions(job, split.index, lister.list_samples(split, PathRange(), skipped)):
-            summary, shards = summarize_partition(job, partition)
-            summaries.append(summary)
-            for range_index, shard in shards.items():
-                shards_by_range[range_index].append(shard)
+        partitions = _write_partitions(job, split.index, lister.list_samples(split, PathRange(), skipped))
+        summaries += [summarize_partition(partition, job) for partition in partitions]
         skipped_files.append((split.source.dataset, skipped))
-    key_ranges = [merge_key_range(job, range_index, shards) for range_index, shards in shards_by_range.items()]
-    return collect_summaries(summaries, key_ranges, skipped_files)
+    names = [summary.partition.name for summary in summaries]
+    key_ranges = [merge_key_range(job, index, names) for index in range(KEY_RANGE_COUNT)] if names else []
+    return collect_summaries(job, summaries, key_ranges, skipped_files)
 
 
 def _write_partitions(job: Job, split_index: int, tables: Iterable[pa.Table]) -> list[Partition]:

@@ -1,7 +1,6 @@
 """Recognising a local rerun on large directories that has nothing to do, without building the graph."""
 
 from dataclasses import asdict
-from itertools import accumulate
 
 import pyarrow as pa
 
@@ -9,12 +8,12 @@ from faceworth.inference.hardware import get_cpu_count
 from faceworth.inference.planning import create_plan
 from faceworth.readers.directory_digests import has_only_directories, scan_directories
 from faceworth.schemas.errors import FaceworthError
-from faceworth.schemas.job import Job, Partition
+from faceworth.schemas.job import Job
 from faceworth.schemas.run import FORMAT_VERSION, Run
 from faceworth.schemas.stages import InputCounts
 from faceworth.storage import filesystem
 from faceworth.storage.labels import find_run
-from faceworth.storage.work_directory import open_retained_files
+from faceworth.storage.partitions import read_published_partitions
 
 _MIN_IMAGE_COUNT = 100_000  # With fewer, the graph finds the same as quickly as the scan's processes start.
 
@@ -25,7 +24,7 @@ def find_unchanged_run(job: Job) -> Run | None:
     if run is None or not _is_worth_scanning(job, run):
         return None
     try:
-        partitions = _read_listed_partitions(job, run)
+        partitions = read_published_partitions(job.output_directory, run)
     except FaceworthError:
         return None
     # The same files give the same partitions. The plan's other fields do not decide whether it is up to date.
@@ -44,10 +43,3 @@ def _is_worth_scanning(job: Job, run: Run) -> bool:
         and run.format_version == FORMAT_VERSION
         and run.counts["images"] >= _MIN_IMAGE_COUNT
     )
-
-
-def _read_listed_partitions(job: Job, run: Run) -> list[Partition]:
-    """Return the partitions of `run`, without those of its variants, which follow them."""
-    partitions = open_retained_files(job.output_directory, run, "a rerun").read_partitions()
-    stops = accumulate(partition.row_count for partition in partitions)
-    return [partition for partition, stop in zip(partitions, stops, strict=True) if stop <= run.counts["images"]]

@@ -6,8 +6,9 @@ ranges of keys, and each range is merged alone.
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -21,8 +22,7 @@ from faceworth.schemas.skipped_files import SkippedFiles
 from faceworth.storage import filesystem
 from faceworth.storage.partitions import DIMENSION_PREFIX
 from faceworth.storage.prefetch import prefetch
-from faceworth.storage.table_spans import TableSpan, write_table_spans
-from faceworth.storage.work_directory import WorkFile, open_work_directory
+from faceworth.storage.work_directory import WorkDirectory, WorkFile, open_work_directory
 
 MISSING_FILE = "no such file"
 _SUBJECT_COLUMNS = ["subject_key", "dataset", "subject"]
@@ -37,6 +37,7 @@ _SUBJECT_AGGREGATES = {
     "last_partition": "max",
 }
 _KEY_RANGE_BITS = 4  # A range of WebFace42M then has 21 MB of keys, and a small job only 16 more tasks.
+KEY_RANGE_COUNT = 1 << _KEY_RANGE_BITS
 _MAX_UNMERGED_TABLES = 32  # If subjects are spread over all partitions, their tables add up to a row for each image.
 _EXAMPLE_COUNT = 3
 
@@ -49,15 +50,6 @@ class UnusableSamples:
     cause: str = ""
     sample_id: str = ""
     uri: str | None = None
-
-
-@dataclass(frozen=True)
-class KeyRangeShard:
-    """One partition's share of a range of keys."""
-
-    partition_name: str
-    keys: TableSpan
-    subjects: TableSpan
 
 
 @dataclass(frozen=True)
@@ -77,8 +69,9 @@ class PartitionSummary:
 
 @dataclass(frozen=True)
 class KeyRangeSummary:
+    """A range of keys whose merged subjects are a shard of WorkFile.SUBJECTS."""
+
     range_index: int
-    subjects: TableSpan  # Sorted by key
     duplicate_sample: tuple[str, str] | None  # The data set and id of a sample that occurs twice
 
 
@@ -92,12 +85,16 @@ class ListedSamples:
     skipped: dict[str, SkippedFiles]  # By data set
 
 
-def summarize_partition(job: Job, partition: Partition) -> tuple[PartitionSummary, dict[int, KeyRangeShard]]:
-    """Return the summary of a partition's samples, and its shard of each range of keys."""
-    data = filesystem.read_bytes(open_work_directory(job).get_table_path(WorkFile.SAMPLES, partition.name))
+def summarize_partition(partition: Partition, job: Job) -> PartitionSummary:
+    """Return the summary of a partition's samples, and write its keys and subjects for `merge_key_range`."""
+    work_directory = open_work_directory(job)
+    data = filesystem.read_bytes(work_directory.get_table_path(WorkFile.SAMPLES, partition.name))
     samples = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
     causes = _find_failure_causes(samples)
-    summary = PartitionSummary(
+    subjects = _count_subjects(samples, causes.is_null(), partition.name)
+    _write_key_ranges(work_directory, WorkFile.SAMPLES, partition.name, samples.select(["key"]), "key")
+    _write_key_ranges(work_directory, WorkFile.SUBJECTS, partition.name, subjects, "subject_key")
+    return PartitionSummary(
         partition=partition,
         dataset=samples["dataset"][0].as_py(),
         digest=hashlib.sha256(data).hexdigest(),
@@ -113,25 +110,24 @@ def summarize_partition(job: Job, partition: Partition) -> tuple[PartitionSummar
             for name in _list_dimension_columns(samples)
         },
     )
-    subjects = _count_subjects(samples, causes.is_null(), partition.name)
-    return summary, _write_shards(job, partition.name, samples.select(["key"]), subjects)
 
 
-def merge_key_range(job: Job, range_index: int, shards: Iterable[KeyRangeShard]) -> KeyRangeSummary:
+def merge_key_range(job: Job, range_index: int, partition_names: Iterable[str]) -> KeyRangeSummary:
     """Merge the subjects of one range of keys, and search it for a duplicate id."""
-    shards = sorted(shards, key=lambda shard: shard.partition_name)
-    thread_count = filesystem.get_io_concurrency(job.work_directory)
+    work_directory = open_work_directory(job)
+    partition_names = sorted(partition_names)
     tables: list[pa.Table] = []
-    for table in prefetch(lambda shard: shard.subjects.read_table(), shards, thread_count):
+    for table in _read_key_range(work_directory, WorkFile.SUBJECTS, partition_names, range_index):
         tables.append(table)
         if len(tables) > _MAX_UNMERGED_TABLES:
             tables = [_group_by_subject(pa.concat_tables(tables))]
     subjects = _group_by_subject(pa.concat_tables(tables)).sort_by("subject_key")
-    (span,) = write_table_spans(f"{job.work_directory}/key_ranges/subjects-{range_index}", [subjects])
-    return KeyRangeSummary(range_index, span, _find_duplicate_sample(job, shards))
+    work_directory.write_table(WorkFile.SUBJECTS, subjects, str(range_index))
+    return KeyRangeSummary(range_index, _find_duplicate_sample(work_directory, partition_names, range_index))
 
 
 def collect_summaries(
+    job: Job,
     partitions: Iterable[PartitionSummary],
     key_ranges: Iterable[KeyRangeSummary],
     skipped_files: Iterable[tuple[str, SkippedFiles]],
@@ -144,7 +140,7 @@ def collect_summaries(
         skipped[dataset] += files
     return ListedSamples(
         partitions=partitions,
-        subjects=_read_subjects(key_ranges, [summary.partition.name for summary in partitions]),
+        subjects=_read_subjects(job, [summary.partition.name for summary in partitions]),
         duplicate_samples=[key_range.duplicate_sample for key_range in key_ranges if key_range.duplicate_sample],
         skipped=skipped,
     )
@@ -191,11 +187,13 @@ def _count_subjects(samples: pa.Table, is_usable: pa.ChunkedArray, partition_nam
     return subjects.append_column("first_partition", partition_names).append_column("last_partition", partition_names)
 
 
-def _read_subjects(key_ranges: Sequence[KeyRangeSummary], partition_names: list[str]) -> pa.Table:
+def _read_subjects(job: Job, partition_names: list[str]) -> pa.Table:
     """Return the subjects of all ranges, with the indices of their partitions in place of the names."""
-    if not key_ranges:
+    if not partition_names:
         return pa.table({})
-    subjects = pa.concat_tables(key_range.subjects.read_table() for key_range in key_ranges).combine_chunks()
+    work_directory = open_work_directory(job)
+    tables = [work_directory.read_table(WorkFile.SUBJECTS, str(index)) for index in range(KEY_RANGE_COUNT)]
+    subjects = pa.concat_tables(tables).combine_chunks()
     for name in ("first_partition", "last_partition"):
         indices = pc.index_in(subjects[name], pa.array(partition_names))
         subjects = subjects.set_column(subjects.column_names.index(name), name, indices)
@@ -208,28 +206,31 @@ def _group_by_subject(rows: pa.Table) -> pa.Table:
     return groups.rename_columns({f"{name}_{function}": name for name, function in aggregates})
 
 
-def _write_shards(job: Job, partition_name: str, keys: pa.Table, subjects: pa.Table) -> dict[int, KeyRangeShard]:
-    tables = [*_split_by_key_range(keys, "key"), *_split_by_key_range(subjects, "subject_key")]
-    spans = write_table_spans(f"{job.work_directory}/key_ranges/{partition_name}", tables)
-    range_count = 1 << _KEY_RANGE_BITS
-    return {
-        index: KeyRangeShard(partition_name, spans[index], spans[range_count + index]) for index in range(range_count)
-    }
-
-
-def _split_by_key_range(table: pa.Table, key_column: str) -> list[pa.Table]:
+def _write_key_ranges(
+    work_directory: WorkDirectory, kind: WorkFile, partition_name: str, table: pa.Table, key_column: str
+) -> None:
     range_indices = table[key_column].to_numpy() >> (64 - _KEY_RANGE_BITS)
-    return [table.take(np.flatnonzero(range_indices == index)) for index in range(1 << _KEY_RANGE_BITS)]
+    tables = {index: table.take(np.flatnonzero(range_indices == index)) for index in range(KEY_RANGE_COUNT)}
+    work_directory.write_segments(kind, partition_name, tables, KEY_RANGE_COUNT)
 
 
-def _find_duplicate_sample(job: Job, shards: Sequence[KeyRangeShard]) -> tuple[str, str] | None:
-    thread_count = filesystem.get_io_concurrency(job.work_directory)
-    keys_by_shard = list(prefetch(lambda shard: shard.keys.read_table()["key"].to_numpy(), shards, thread_count))
-    sorted_keys = np.sort(np.concatenate(keys_by_shard))
+def _read_key_range(
+    work_directory: WorkDirectory, kind: WorkFile, partition_names: list[str], range_index: int
+) -> Iterator[pa.Table]:
+    read_segment = partial(work_directory.read_segment, kind, index=range_index)
+    return prefetch(read_segment, partition_names, work_directory.io_concurrency)
+
+
+def _find_duplicate_sample(
+    work_directory: WorkDirectory, partition_names: list[str], range_index: int
+) -> tuple[str, str] | None:
+    tables = _read_key_range(work_directory, WorkFile.SAMPLES, partition_names, range_index)
+    keys_by_partition = {name: table["key"].to_numpy() for name, table in zip(partition_names, tables, strict=True)}
+    sorted_keys = np.sort(np.concatenate(list(keys_by_partition.values())))
     duplicate_keys = sorted_keys[1:][sorted_keys[1:] == sorted_keys[:-1]]
     if len(duplicate_keys) == 0:
         return None
-    shard = next(shard for shard, keys in zip(shards, keys_by_shard, strict=True) if duplicate_keys[0] in keys)
-    samples = open_work_directory(job).read_table(WorkFile.SAMPLES, shard.partition_name)
+    partition_name = next(name for name, keys in keys_by_partition.items() if duplicate_keys[0] in keys)
+    samples = work_directory.read_table(WorkFile.SAMPLES, partition_name)
     row = samples.filter(samples["key"].to_numpy() == duplicate_keys[0]).to_pylist()[0]
     return row["dataset"], row["sample_id"]

@@ -9,6 +9,7 @@ from faceworth.readers.sample_summaries import MISSING_FILE, ListedSamples, Part
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job
 from faceworth.storage.embedding_store import create_dimension_error
+from faceworth.storage.labels import read_run
 
 # Where a list's files may be, relative to its directory. CelebA has Anno/<list> and Img/img_align_celeba/<file>.
 _NEARBY_DIRECTORIES = ("*", "..", "../*", "../*/*")
@@ -70,12 +71,19 @@ def _find_nearby_directory(directory: str, relative_path: str) -> str | None:
 
 
 def _validate_dimensions(job: Job, listed: ListedSamples) -> None:
+    """Raise FaceworthError unless each comparator's given embeddings have one length, that of --calibration."""
+    expected_dimensions = read_run(job.options.calibration).dimensions if job.options.calibration else {}
     for name in job.comparator_names:
         dimensions = list(dict.fromkeys(size for summary in listed.partitions for size in summary.dimensions[name]))
         if not dimensions:
             raise FaceworthError(f"embedding_{name} is empty in every row")
         if len(dimensions) > 1:
             raise create_dimension_error(name, dimensions[0], dimensions[1])
+        if expected_dimensions.get(name, dimensions[0]) != dimensions[0]:
+            raise FaceworthError(
+                f"the calibration in {job.options.calibration} is from other models: its embeddings have the "
+                f"dimensions {expected_dimensions}, and embedding_{name} has {dimensions[0]}"
+            )
 
 
 def _validate_comparisons(job: Job, listed: ListedSamples) -> None:

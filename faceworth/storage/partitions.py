@@ -1,6 +1,7 @@
 """Dividing samples into partitions and blocks, at boundaries that stay stable when samples are added or removed."""
 
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -8,7 +9,8 @@ import pyarrow.compute as pc
 from faceworth.schemas.columns import EMBEDDING_PREFIX
 from faceworth.schemas.fingerprints import compute_fingerprint
 from faceworth.schemas.job import Job, Partition
-from faceworth.storage.work_directory import WorkFile, open_work_directory
+from faceworth.schemas.run import Run
+from faceworth.storage.work_directory import WorkFile, open_retained_files, open_work_directory
 
 PARTITION_ROWS = (8192, 16384)  # Minimum and maximum
 BLOCK_ROWS = (128, 384)
@@ -69,3 +71,10 @@ def write_samples(job: Job, partition_name: str, samples: pa.Table) -> Partition
     # The file's digest must not depend on how the rows were divided into chunks.
     open_work_directory(job).write_table(WorkFile.SAMPLES, samples.combine_chunks(), partition_name)
     return Partition(partition_name, len(samples))
+
+
+def read_published_partitions(output_directory: str, run: Run) -> list[Partition]:
+    """Return the partitions of `run`, without those of its variants, which follow them. Raises FaceworthError."""
+    partitions = open_retained_files(output_directory, run, "a rerun").read_partitions()
+    stops = accumulate(partition.row_count for partition in partitions)
+    return [partition for partition, stop in zip(partitions, stops, strict=True) if stop <= run.counts["images"]]

@@ -9,11 +9,32 @@ import pyarrow.compute as pc
 
 from faceworth.schemas.errors import FaceworthError, StorageError
 from faceworth.schemas.fingerprints import hash_keys
-from faceworth.schemas.job import Job
+from faceworth.schemas.job import Job, Partition
 from faceworth.storage.embedding_store import read_stored_keys
 from faceworth.storage.labels import find_run, find_variants, iter_labels, read_run
+from faceworth.storage.partitions import read_published_partitions
 
 _MAX_REMOVED_FRACTION = 0.1
+
+
+def estimate_allowance(job: Job, partitions: Iterable[Partition]) -> int | None:
+    """Return a lower bound on the result of `validate_removals`, or None if only that can decide.
+
+    It reads no rows: an image can only have been lost from a block that has changed.
+    """
+    if job.options.allow_removal:
+        return None
+    try:
+        run = read_run(job.output_directory)
+        earlier_partitions = read_published_partitions(job.output_directory, run)
+    except (FaceworthError, ValueError):  # Format 1 has no checksums, so its JSON may be invalid.
+        return None
+    block_names = {block.name for partition in partitions for block in partition.blocks}
+    earlier_blocks = (block for partition in earlier_partitions for block in partition.blocks)
+    changed_count = sum(block.row_count for block in earlier_blocks if block.name not in block_names)
+    min_usable_count = run.counts["status"]["ok"] - run.variant_count
+    allowance = int(_MAX_REMOVED_FRACTION * min_usable_count) - changed_count
+    return allowance if allowance >= 0 else None
 
 
 def validate_removals(job: Job, current_keys: Iterable[np.ndarray]) -> int | None:

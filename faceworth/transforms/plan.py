@@ -24,7 +24,7 @@ from faceworth.schemas.stages import Plan
 from faceworth.storage.given_embeddings import delete_unpublished_blocks
 from faceworth.storage.labels import read_run
 from faceworth.storage.publishing import delete_temporary_files
-from faceworth.storage.removal_check import validate_removals
+from faceworth.storage.removal_check import estimate_allowance, validate_removals
 from faceworth.storage.work_directory import WorkFile, open_work_directory
 from faceworth.transforms import metrics
 from faceworth.transforms.fan_out import DataclassTransform
@@ -87,7 +87,7 @@ class CreatePlanFn(beam.DoFn):
         key_ranges: Iterable[KeyRangeSummary],
         skipped_files: Iterable[tuple[str, SkippedFiles]],
     ) -> Iterator[Plan]:
-        listed = collect_summaries(summaries, key_ranges, skipped_files)
+        listed = collect_summaries(job, summaries, key_ranges, skipped_files)
         try:
             yield validate_and_plan(job, listed)
         except FaceworthError:
@@ -112,7 +112,9 @@ def validate_and_plan(job: Job, listed: ListedSamples) -> Plan:
     plan = create_plan(job, partitions, summary.counts, summary.extra_schema, summary.digest)
     if plan.is_up_to_date:
         return plan
-    allowance = validate_removals(job, read_present_keys())
+    allowance = estimate_allowance(job, partitions)
+    if allowance is None:
+        allowance = validate_removals(job, read_present_keys())
     notes = (*summary.counts.notes, *validate_usable_samples(job, listed))
     if job.has_images:
         notes += (*validate_alignment(job, partitions), *describe_comparators(job))

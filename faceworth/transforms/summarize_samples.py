@@ -6,7 +6,13 @@ from typing import Any
 
 import apache_beam as beam
 
-from faceworth.readers.sample_summaries import KeyRangeShard, KeyRangeSummary, merge_key_range, summarize_partition
+from faceworth.readers.sample_summaries import (
+    KEY_RANGE_COUNT,
+    KeyRangeSummary,
+    PartitionSummary,
+    merge_key_range,
+    summarize_partition,
+)
 from faceworth.schemas.job import Job, Partition
 from faceworth.transforms.fan_out import DataclassTransform
 
@@ -18,21 +24,22 @@ class SummarizeSamples(DataclassTransform):
     job: Job
 
     def expand(self, partitions: beam.PCollection[Partition]) -> Any:  # Beam accepts no tuple as a hint.
-        summarize = beam.FlatMap(emit_partition_summary, self.job).with_outputs("shards", main="summaries")
-        outputs = partitions | "SummarizePartitions" >> summarize
-        outputs.shards.element_type = beam.typehints.KV[int, KeyRangeShard]
-        key_ranges = outputs.shards | beam.GroupByKey() | "MergeKeyRanges" >> beam.Map(merge_shards, self.job)
-        return outputs.summaries, key_ranges
+        summaries = partitions | "SummarizePartitions" >> beam.Map(summarize_partition, self.job)
+        key_ranges = (
+            summaries
+            | "ListKeyRanges" >> beam.FlatMap(list_key_ranges)
+            | beam.GroupByKey()
+            | "MergeKeyRanges" >> beam.Map(merge_partitions, self.job)
+        )
+        return summaries, key_ranges
 
 
-def emit_partition_summary(partition: Partition, job: Job) -> Iterator[Any]:
-    """Yield the summary of `partition`, and to the output `shards` each (range index, KeyRangeShard)."""
-    summary, shards = summarize_partition(job, partition)
-    yield summary
-    for keyed_shard in shards.items():
-        yield beam.TaggedOutput("shards", keyed_shard)
+def list_key_ranges(summary: PartitionSummary) -> Iterator[tuple[int, str]]:
+    """Yield the index of each range of keys, with the name of the summary's partition."""
+    for range_index in range(KEY_RANGE_COUNT):
+        yield range_index, summary.partition.name
 
 
-def merge_shards(group: tuple[int, Iterable[KeyRangeShard]], job: Job) -> KeyRangeSummary:
-    """Return the summary of one range of keys, given its index and shards."""
+def merge_partitions(group: tuple[int, Iterable[str]], job: Job) -> KeyRangeSummary:
+    """Return the summary of one range of keys, given its index and the names of all partitions."""
     return merge_key_range(job, *group)
