@@ -18,7 +18,8 @@ def convolve(values: Tensor, weight: Tensor, bias: Tensor | None = None, *, grou
     kernel_shape = weight.shape[2:]
     strides = window.get("strides", [1] * len(kernel_shape))
     dilations = window.get("dilations", [1] * len(kernel_shape))
-    values, padding = _pad_for_window(values, 0, **window | {"kernel_shape": kernel_shape})
+    window["kernel_shape"] = kernel_shape
+    values, padding = _pad_for_window(values, 0, **window)
     if weight.dtype == torch.float32:  # Only this call forbids TF32 without changing the host program's cuDNN flags.
         geometry = strides, padding, dilations, False, [0] * len(kernel_shape), group
         return torch.ops.aten._convolution(values, weight, bias, *geometry, **_STRICT_FLAGS)
