@@ -67,14 +67,17 @@ def find_similar_pairs(images: ImageRows, mask: np.ndarray, comparator_count: in
 
 
 def select_originals(images: ImageRows, pairs: np.ndarray, file_sizes: np.ndarray) -> np.ndarray:
-    """Return for each row the best copy of its photo: a reference, or else the largest file of the largest face."""
+    """Return for each row the best copy of its photo: a reference, or else one with the largest face.
+
+    Among those, the fewest bystanders and then the largest file decide.
+    """
     groups = find_first_members(len(images), pairs)
     sizes = _measure_face_sizes(images, np.unique(pairs))
     largest = np.zeros(len(images))
     np.maximum.at(largest, groups, sizes)
     is_reduced = sizes < _MIN_RELATIVE_SIZE * largest[groups]
     preferences = [~images.get_mask(name) for name in ("is_candidate", "is_reference", "is_inherited")]
-    order = np.lexsort((-file_sizes, is_reduced, *preferences, groups))
+    order = np.lexsort((-file_sizes, np.nan_to_num(images.get_values("face_count")), is_reduced, *preferences, groups))
     return order[np.searchsorted(groups[order], groups)]
 
 

@@ -12,7 +12,14 @@ from faceworth.imaging.crops import decode_aligned_crop
 from faceworth.imaging.decode import ImageDecodeError
 from faceworth.imaging.variants import Recipe, decode_variant_crop
 from faceworth.readers import images
-from faceworth.schemas.columns import MEASURES, UNTRAINABLE_FLAGS, VARIANT_COLUMNS, cast_to_schema, create_labels_schema
+from faceworth.schemas.columns import (
+    IDENTITY_ERROR_FLAGS,
+    MEASURES,
+    UNTRAINABLE_FLAGS,
+    VARIANT_COLUMNS,
+    cast_to_schema,
+    create_labels_schema,
+)
 from faceworth.schemas.errors import ChangedImageError, FaceworthError
 from faceworth.schemas.fingerprints import compute_digest
 from faceworth.schemas.options import PathLike
@@ -24,7 +31,7 @@ type ImageReader = Callable[[Sequence[str]], Iterator[bytes | str | int]]
 
 _TRAINING_COLUMNS = (
     *("dataset", "sample_id", "uri", "subject", "role", "status"),
-    *("box", "landmarks", "label", "split", "flags", "image_digest"),
+    *("box", "landmarks", "label", "pooled_label", "split", "flags", "image_digest"),
     *MEASURES,
 )
 
@@ -51,9 +58,8 @@ def _select_training_rows(labels: pa.Table, keep_wrong_subject: bool, no_face_as
         is_faceless_probe = pc.and_(pc.equal(labels["status"], "no_face"), pc.equal(labels["role"], "probe"))
         values = pc.if_else(is_faceless_probe, pa.scalar(0, pa.int32()), labels["label"])
         labels = labels.set_column(labels.column_names.index("label"), "label", values)
-    return labels.filter(
-        np.asarray(labels["label"].is_valid()) & (keep_wrong_subject | ~has_flag(labels, *UNTRAINABLE_FLAGS))
-    )
+    excluded_flags = set(UNTRAINABLE_FLAGS).difference(IDENTITY_ERROR_FLAGS if keep_wrong_subject else ())
+    return labels.filter(np.asarray(labels["label"].is_valid()) & ~has_flag(labels, *excluded_flags))
 
 
 def read_crops(labels: pa.Table, read_images: ImageReader = images.read_images) -> Iterator[np.ndarray]:
