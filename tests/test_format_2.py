@@ -11,6 +11,7 @@ import faceworth
 from faceworth.cli import main
 from faceworth.imaging.degradations import DEGRADATIONS
 from faceworth.storage.run_reader import RunReader
+from tests.helpers import read_rows_by_id
 
 
 @pytest.fixture
@@ -60,3 +61,18 @@ def test_quality_model_gives_the_stored_qualities(directory):
     faceworth.score(directory / "photos", directory / "new", **options)
     expected, actual = (faceworth.read_labels(directory / name)["quality_mine"] for name in ("scored", "new"))
     np.testing.assert_allclose(actual, expected, atol=0.01)
+
+
+def test_run_serves_as_a_calibration_and_knows_its_people(directory):
+    earlier = read_rows_by_id(directory / "labelled")
+    subject = min(row["subject"] for row in earlier.values())
+    (directory / "photos" / subject).rename(directory / "photos/renamed")
+    options = {"references": "*/0.png", "report": False, **get_model_options(directory)}
+    faceworth.label(directory / "photos", directory / "new", calibration=directory / "labelled", **options)
+    for sample_id, row in read_rows_by_id(directory / "new").items():
+        expected = earlier[sample_id.replace("renamed", subject)]
+        assert row["split"] == expected["split"]
+        if row["subject"] == "renamed":
+            assert (row["flags"], row["resembles_subject"]) == (["duplicate_subject"], subject)
+        else:
+            assert row["label"] == expected["label"]

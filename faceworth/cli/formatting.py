@@ -86,8 +86,11 @@ def format_score_summary(run: Run) -> str:
 def format_dry_run(plan: "Plan") -> str:
     from faceworth.inference.hardware import get_cpu_count
 
-    job, counts, names = plan.job, plan.counts, plan.job.comparator_names
-    image_count, reference_count = counts.image_count, counts.expected_reference_count
+    job = plan.job
+    counts = plan.counts
+    names = plan.job.comparator_names
+    image_count = counts.image_count
+    reference_count = counts.expected_reference_count
     score_count = max(image_count - reference_count, 0) * reference_count
     variant_count = job.options.augment * max(image_count - reference_count, 0)
     byte_counts: dict[str, float] = {
@@ -111,7 +114,8 @@ def format_dry_run(plan: "Plan") -> str:
         *(f"Size of {name}: about {tqdm.format_sizeof(size, 'B')}" for name, size in byte_counts.items()),
     ]
     if job.has_images and job.options.runner == "direct":
-        pending_count, device = plan.pending_image_count + variant_count, plan.config.device
+        pending_count = plan.pending_image_count + variant_count
+        device = plan.config.device
         precisions = {name: plan.config.get_precision(name) for name in names}
         lines.append(f"To embed: up to {pending_count:,} images, on {device} in {_format_precisions(precisions)}")
         if pending_count and device == "cpu":
@@ -162,6 +166,7 @@ def _format_skipped_references(count: int) -> list[str]:
 
 
 def _format_precisions(precisions: Mapping[str, str]) -> str:
-    if len(distinct := set(precisions.values())) == 1:
+    distinct = set(precisions.values())
+    if len(distinct) == 1:
         return distinct.pop()
     return " and ".join(f"{precision} for {name}" for name, precision in precisions.items())

@@ -35,7 +35,8 @@ def export(
     Raises:
         FaceworthError: If the run is incomplete or has no images to crop, or `path` is a file that it did not export.
     """
-    run, target = read_run(out), filesystem.normalize_path(path)
+    run = read_run(out)
+    target = filesystem.normalize_path(path)
     validate_choice("--format", format, get_args(ExportFormat))
     if format == "csv":
         validate_output_file(target, "--out", OutputKind.LABELS_CSV, run)

@@ -27,8 +27,10 @@ def list_nested_subjects(job: Job, subjects: pa.Table) -> dict[str, list[str]]:
 def validate_directory_subjects(job: Job, subjects: pa.Table) -> None:
     """Raise FaceworthError if the names of nested directories leave it open which level is the subject."""
     for dataset, names in list_nested_subjects(job, subjects).items():
-        known_names, leaf_counts = set(names), Counter(map(posixpath.basename, names))
-        if child := min((name for name in names if posixpath.dirname(name) in known_names), default=None):
+        known_names = set(names)
+        leaf_counts = Counter(map(posixpath.basename, names))
+        child = min((name for name in names if posixpath.dirname(name) in known_names), default=None)
+        if child:
             raise create_level_error(dataset, names, f"both {posixpath.dirname(child)} and {child} contain images")
         repeated = sorted(name for name in names if leaf_counts[posixpath.basename(name)] > 1)
         if len(repeated) > _MAX_AMBIGUOUS_FRACTION * len(names):
@@ -43,7 +45,8 @@ def validate_duplicate_subjects(job: Job, subjects: pa.Table, pairs: Iterable[tu
         for pair in sorted(pairs):
             first, second = (subjects.slice(index, 1).to_pylist()[0] for index in pair)
             parents = {(row["dataset"], posixpath.dirname(row["subject"] or "")) for row in (first, second)}
-            siblings += [(first["subject"], second["subject"])] * (len(parents) == 1 and first["dataset"] == dataset)
+            if len(parents) == 1 and first["dataset"] == dataset:
+                siblings.append((first["subject"], second["subject"]))
         affected_parents = {posixpath.dirname(first) for first, _ in siblings}
         if len(affected_parents) > 2 and 2 * len(siblings) > _MAX_AMBIGUOUS_FRACTION * len(names):
             raise create_level_error(
@@ -59,7 +62,8 @@ def validate_spellings(subjects: pa.Table) -> None:
     rows = subjects.append_column("has_reference", has_reference).drop_null().sort_by("subject").to_pylist()
     spellings = {(row["dataset"], _fold_name(row["subject"])): row["subject"] for row in rows if row["has_reference"]}
     for row in rows:
-        if not row["has_reference"] and (other := spellings.get((row["dataset"], _fold_name(row["subject"])))):
+        other = spellings.get((row["dataset"], _fold_name(row["subject"])))
+        if other and not row["has_reference"]:
             raise FaceworthError(
                 f"{row['dataset']} has the subjects {other!r} and {row['subject']!r}, and only the first has a "
                 "reference. If they are one person, spell them alike; if not, give the second a reference"

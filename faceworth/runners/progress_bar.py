@@ -40,13 +40,16 @@ def show_progress_bar(job: Job) -> Iterator[None]:
 
 
 def _poll_progress(job: Job, stop_event: threading.Event) -> None:
-    reader, stage, bar = ProgressReader(job), None, tqdm(disable=True)
+    reader = ProgressReader(job)
+    stage = None
+    bar = tqdm(disable=True)
     while not stop_event.wait(get_update_interval(job)):
         with suppress(OSError, StorageError):  # A finished job deletes the files.
             if progress := reader.read_progress():
                 if progress.stage != stage:
                     bar.close()
-                    stage, bar = progress.stage, _create_bar(progress)
+                    stage = progress.stage
+                    bar = _create_bar(progress)
                 bar.update(progress.completed_count - bar.n)
     bar.close()
 

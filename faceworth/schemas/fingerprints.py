@@ -33,7 +33,7 @@ def serialize_values(values: object) -> str:
     if type(values) is list:
         return f"[{', '.join(map(serialize_values, values))}]"
     if type(values) is tuple:
-        return f"({', '.join(map(serialize_values, values))}{',' * (len(values) == 1)})"
+        return f"({', '.join(map(serialize_values, values))}{',' if len(values) == 1 else ''})"
     if type(values) is _Text:
         return values.text
     raise TypeError(f"cannot fingerprint a {type(values).__name__}; pass its fields as explicit values")
@@ -69,7 +69,9 @@ def compute_face_table_fingerprint(
     *, kind: str, sha256: str, device: str, precision: str = "float32", detects_always: bool = False
 ) -> str:
     """Return the fingerprint of a detector's stored faces."""
-    variants = [precision] * (precision != "float32") + ["detects always"] * detects_always
+    variants = [] if precision == "float32" else [precision]
+    if detects_always:
+        variants.append("detects always")
     return compute_fingerprint(_FACE_TABLE_VERSION, kind, sha256, device, *variants)
 
 

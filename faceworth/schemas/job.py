@@ -9,7 +9,8 @@ from faceworth.schemas.preprocessing import Preprocessing
 NumberFormat = Literal["float32", "bfloat16", "float16", "int8"]
 FACE_TABLE = "_faces"  # The stored detections. No comparator's name starts with an underscore.
 # Of the names of blocks that are not listed images
-OTHER_FACES_PREFIX, VARIANTS_PREFIX = "other-", "variants-"
+OTHER_FACES_PREFIX = "other-"
+VARIANTS_PREFIX = "variants-"
 QUALITY_PREFIX = "quality_"  # Of the name under which a quality model runs among the comparators
 
 
@@ -158,7 +159,8 @@ class Partition:
     @classmethod
     def from_block_sizes(cls, name: str, block_sizes: list[tuple[Any, ...]]) -> "Partition":
         """Create a partition from each block's name and row count, and optionally its last two fields."""
-        blocks, offset = [], 0
+        blocks = []
+        offset = 0
         for block_name, row_count, *other_fields in block_sizes:
             blocks.append(Block(block_name, name, offset, row_count, (), *other_fields))
             offset += row_count

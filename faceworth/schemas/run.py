@@ -71,7 +71,7 @@ class Run:
     @property
     def variant_columns(self) -> list[str]:
         """The columns that `find_variants` needs, if the run has any variant."""
-        return ["source_sample_id"] * bool(self.variant_count)
+        return ["source_sample_id"] if self.variant_count else []
 
     @property
     def labelled_count(self) -> int:

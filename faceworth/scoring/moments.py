@@ -29,7 +29,8 @@ class Moments:
         count = self.count + other.count
         if not count:
             return self
-        delta, fraction = other.mean - self.mean, other.count / count
+        delta = other.mean - self.mean
+        fraction = other.count / count
         deviations = self.sum_squared_deviations + other.sum_squared_deviations + delta**2 * self.count * fraction
         return Moments(count, self.mean + delta * fraction, deviations)
 

@@ -13,7 +13,8 @@ from faceworth.scoring.moments import ScoreStatistics
 
 def compute_calibration(comparator_name: str, statistics: ScoreStatistics) -> Calibration:
     """Raises FaceworthError if there are no mated or no non-mated scores, or if they are constant."""
-    mated, non_mated = statistics.mated, statistics.non_mated
+    mated = statistics.mated
+    non_mated = statistics.non_mated
     if not (mated.count and non_mated.count):
         raise FaceworthError(
             f"no probe has both a mated and a non-mated reference for {comparator_name}; "
@@ -44,9 +45,11 @@ def scale_utility(utilities: np.ndarray, calibration: Calibration, scale: Scale)
     """Return utility scores in [0, 100]."""
     if scale == "sigmoid":
         return 50 * (1 + np.tanh(utilities / 2))  # The logistic function, in a form that cannot overflow
-    low, high = 0.0, (1 - calibration.non_mated_mean) / calibration.combined_std
+    low = 0.0
+    high = (1 - calibration.non_mated_mean) / calibration.combined_std
     if scale == "minmax":
-        low, high = calibration.lowest_utility, calibration.highest_utility
+        low = calibration.lowest_utility
+        high = calibration.highest_utility
     if high <= low:
         raise FaceworthError("every probe has the same utility, so --scale minmax has no range")
     return 100 * np.clip((utilities - low) / (high - low), 0, 1)

@@ -34,15 +34,16 @@ class CalibrationRun:
             raise self._create_model_error("its detector differs")
         expected = {name: model["sha256"] or model["kind"] for name, model in self.run.comparators.items()}
         actual = {model.name: model.sha256 or model.kind for model in job.comparators}
-        if differing_names := {name for name, _ in expected.items() ^ actual.items()}:
+        differing_names = {name for name, _ in expected.items() ^ actual.items()}
+        if differing_names:
             raise self._create_model_error(f"{', '.join(sorted(differing_names))} differ")
         for model in job.comparators:
-            if (preprocessing := self.run.comparators[model.name].get("preprocess")) != (
-                model.preprocessing and str(model.preprocessing)
-            ):
+            preprocessing = self.run.comparators[model.name].get("preprocess")
+            if preprocessing != (model.preprocessing and str(model.preprocessing)):
                 raise self._create_model_error(f"{model.name} had --preprocess {preprocessing or 'rgb'}")
         for option in ("scale", "fusion"):
-            if (value := self.run.options[option]) != getattr(job.options, option):
+            value = self.run.options[option]
+            if value != getattr(job.options, option):
                 raise FaceworthError(f"the labels in {self._directory} use --{option} {value}; pass the same value")
 
     def validate_subjects(self, job: Job, subjects: pa.Table) -> None:

@@ -100,13 +100,15 @@ class EmbeddingStore:
         _, offsets, data = shard["embedding"].combine_chunks().buffers()
         lengths = np.diff(np.frombuffer(offsets, np.int32, len(shard) + 1)) // 4
         embeddings = np.frombuffer(data, "<f4", lengths.sum())
-        if is_valid := len(embeddings) == np.count_nonzero(lengths) * lengths.max():
+        is_valid = len(embeddings) == np.count_nonzero(lengths) * lengths.max()
+        if is_valid:
             embeddings = embeddings.reshape(np.count_nonzero(lengths), lengths.max())
         # Format 1 has no checksums, but corruption rarely leaves unit vectors.
         if not (is_valid and (np.abs(np.einsum("ij,ij->i", embeddings, embeddings) - 1) < 1e-3).all()):
             raise parquet_files.create_corruption_error(self._get_shard_path(table, block_name))
         if len(embeddings) < len(shard):
-            embeddings, values = np.zeros((len(shard), lengths.max()), np.float32), embeddings
+            values = embeddings
+            embeddings = np.zeros((len(shard), lengths.max()), np.float32)
             embeddings[lengths > 0] = values
         qualities = cast_to_schema(
             shard, pa.schema(dict.fromkeys(STORED_QUALITIES, pa.float32()))
@@ -145,7 +147,8 @@ class EmbeddingStore:
         selected = np.zeros((len(row_indices), dimension), np.float32)
 
         def copy_rows(block_index: int) -> None:
-            embeddings, mask = self._read_block_embeddings(table, blocks[block_index])[0], block_indices == block_index
+            embeddings = self._read_block_embeddings(table, blocks[block_index])[0]
+            mask = block_indices == block_index
             selected[mask, : embeddings.shape[1]] = embeddings[row_indices[mask] - offsets[block_index]]
 
         list(prefetch(copy_rows, np.unique(block_indices).tolist(), max(self.io_concurrency, 2)))
@@ -160,7 +163,8 @@ class EmbeddingStore:
     def _read_block_embeddings(self, table: str, block: Block) -> tuple[np.ndarray, np.ndarray]:
         arrays = self.read_embeddings(table, block.name)
         if block.replaced_rows:
-            arrays, (rows, other_rows) = (arrays[0].copy(), arrays[1].copy()), np.array(block.replaced_rows).T
+            arrays = (arrays[0].copy(), arrays[1].copy())
+            rows, other_rows = np.array(block.replaced_rows).T
             for array, other in zip(arrays, self.read_embeddings(table, block.other_faces), strict=True):
                 array[rows] = other[other_rows]
         return arrays

@@ -67,7 +67,9 @@ def iter_labels(
     validate_split(split)
     for path in list_label_files(output_directory):
         table = parquet_files.read_table(path, None if columns is None else list({*columns, "split"}))
-        if unknown_columns := {*(columns or ()), *["split"] * bool(split)} - set(table.column_names):
+        required_columns = {*(columns or ()), *(["split"] if split else [])}
+        unknown_columns = required_columns - set(table.column_names)
+        if unknown_columns:
             raise FaceworthError(f"the labels have no column {min(unknown_columns)}")
         table = table.filter(pc.equal(table["split"], split)) if split else table
         yield table if columns is None else table.select(list(columns))

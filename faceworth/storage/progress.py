@@ -50,9 +50,13 @@ class ProgressWriter:
     """Counts one worker's completed images in a file of its own. Thread-safe."""
 
     def __init__(self, job: Job, stage: Stage, total_count: int = 0) -> None:
-        self._job, self.stage, self.total_count = job, stage, total_count
+        self._job = job
+        self.stage = stage
+        self.total_count = total_count
         self._path = f"{job.work_directory}/progress/{stage}-{uuid.uuid4().hex[:12]}"
-        self._lock, self._completed_count, self._next_update_time = threading.Lock(), 0, 0.0
+        self._lock = threading.Lock()
+        self._completed_count = 0
+        self._next_update_time = 0.0
 
     def add_images(self, image_count: int) -> None:
         """Count `image_count` more images. Raises JobCancelledError once the launcher has cancelled the job."""
@@ -78,10 +82,12 @@ class ProgressReader:
         """Return the progress of the last stage that has started."""
         all_files = list(walk_files(self._directory))
         for stage in reversed(Stage):
-            if files := [file for file in all_files if file[0].startswith(f"{stage}-")]:
+            files = [file for file in all_files if file[0].startswith(f"{stage}-")]
+            if files:
                 counts = list(prefetch(self._read_counts, files, filesystem.get_io_concurrency(self._directory)))
                 self._counts = dict(zip(files, counts, strict=True))
-                completed_count, total_count = sum(count for count, _ in counts), counts[0][1]
+                completed_count = sum(count for count, _ in counts)
+                total_count = counts[0][1]
                 # A retried bundle counts its images twice.
                 return Progress(stage, min(completed_count, total_count or completed_count), total_count)
         return None

@@ -19,7 +19,8 @@ from faceworth.storage.write_guard import OutputKind, has_signature
 _RESULT_DIRECTORIES = ("labels", "scores", "qualities")
 _match_run_id = re.compile(r"[0-9a-f]{12}").fullmatch
 _match_part_file = re.compile(r"part-\d+-\d+-([0-9a-f]{12})\.parquet").fullmatch
-_CURRENT_DIRECTORY, _RENAME_EXCHANGE = -100, 2  # Linux's AT_FDCWD, and a flag of renameat2
+_CURRENT_DIRECTORY = -100  # Linux's AT_FDCWD
+_RENAME_EXCHANGE = 2  # A flag of renameat2
 
 
 def get_staging_directory(job: Job) -> str:
@@ -29,7 +30,8 @@ def get_staging_directory(job: Job) -> str:
 
 def publish_run(job: Job, run: Run) -> None:
     """Move the staged results into the output directory. Until run.json is replaced, the earlier run is readable."""
-    directory, staging_directory = job.output_directory, get_staging_directory(job)
+    directory = job.output_directory
+    staging_directory = get_staging_directory(job)
     assert_owner(directory, job.id)
     run_json = json.dumps(asdict(run), indent=2).encode()
     if not job.options.report and has_signature(f"{directory}/report.html", OutputKind.REPORT):
@@ -60,7 +62,8 @@ def delete_temporary_files(job: Job, published: Run) -> None:
     assert_owner(directory, job.id)
 
     def is_needed(file_name: str) -> bool:
-        return not (match := _match_part_file(file_name)) or match[1] == published.id
+        match = _match_part_file(file_name)
+        return match is None or match[1] == published.id
 
     for name in _RESULT_DIRECTORIES:
         delete_directory(f"{directory}/{name}", keep=is_needed)
@@ -79,7 +82,9 @@ def delete_failed_job_files(job: Job) -> None:
 def _rename_staged_results(directory: Path, staging_directory: Path) -> None:
     """Idempotent: it can be repeated after an interruption at any point."""
     for name in _RESULT_DIRECTORIES:
-        staged, backup, published = staging_directory / name, staging_directory / f"old-{name}", directory / name
+        staged = staging_directory / name
+        backup = staging_directory / f"old-{name}"
+        published = directory / name
         if list_part_files(str(staged), staging_directory.name) and not _exchange_paths(staged, published):
             if os.path.lexists(published):
                 published.rename(backup)

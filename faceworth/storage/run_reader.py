@@ -27,7 +27,8 @@ class RunReader:
     @classmethod
     def open(cls, output_directory: PathLike, required_by: str) -> "RunReader":
         """Raises FaceworthError, naming `required_by`, if the labels or the embeddings are missing."""
-        directory, run = filesystem.normalize_path(output_directory), read_run(output_directory)
+        directory = filesystem.normalize_path(output_directory)
+        run = read_run(output_directory)
         labels_directory = list_label_files(directory)[0].rpartition("/")[0]
         open_retained_files(directory, run, required_by)
         return cls(directory, run, labels_directory)
@@ -54,7 +55,8 @@ class RunReader:
         The sample is sorted by the added column `_subject`, a seeded hash.
         """
         sample: list[pa.Table] = []
-        match_count, random = 0, np.random.default_rng(seed)
+        match_count = 0
+        random = np.random.default_rng(seed)
         for table in self.iter_tables(["dataset", "subject", *columns]):
             table = table.filter(predicate(table))
             match_count += len(table)
@@ -75,7 +77,9 @@ class RunReader:
 
 def iter_labels_with_digests(output_directory: PathLike) -> Iterator[pa.Table]:
     """Yield each file of labels. For format 1, `image_digest` comes from the stored faces, unless they were deleted."""
-    directory, run, partitions = filesystem.normalize_path(output_directory), read_run(output_directory), []
+    directory = filesystem.normalize_path(output_directory)
+    run = read_run(output_directory)
+    partitions = []
     if run.format_version == 1:
         with suppress(FileNotFoundError):
             partitions = WorkDirectory(get_work_directory(directory, run.id)).read_partitions()

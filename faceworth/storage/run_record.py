@@ -29,7 +29,8 @@ _COUNTED_VALUES = {
 
 
 def create_run_record(run: StageResult, label_counts: LabelCounts) -> Run:
-    plan, job = run.plan, run.job
+    plan = run.plan
+    job = run.job
     versions = {name: package.version for name in _LIBRARIES for package in distributions(name=name)}
     comparators = {
         spec.name: _describe_model(spec)

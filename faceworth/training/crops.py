@@ -41,7 +41,8 @@ def iter_training_rows(
 ) -> Iterator[pa.Table]:
     """Yield the rows of labels to train on, with the columns that `read_crops` needs."""
     validate_split(split)
-    if not (run := read_run(output_directory)).has_labels:
+    run = read_run(output_directory)
+    if not run.has_labels:
         raise FaceworthError(f"{output_directory} is the output of `faceworth score`, which has no labels")
     if not run.has_images:
         raise FaceworthError("this run was labelled from embeddings, so it has no crops; export it as csv")

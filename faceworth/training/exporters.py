@@ -53,7 +53,8 @@ def encode_samples(tables: Iterable[pa.Table]) -> Iterator[EncodedSample]:
 def write_sdd_fiqa(samples: Iterable[EncodedSample], directory: str) -> int:
     """Write crops and SDD-FIQA's lists of paths and scores. Return the number of samples."""
     # SDD-FIQA splits lines on any white space, so a directory whose path contains some gets relative paths.
-    prefix, sample_count = "" if re.search(r"\s", directory) else f"{directory}/", 0
+    prefix = "" if re.search(r"\s", directory) else f"{directory}/"
+    sample_count = 0
     with ExitStack() as stack:
         list_names = ("labels", *SPLITS)
         lists = {name: stack.enter_context(filesystem.open_atomic(f"{directory}/{name}.txt")) for name in list_names}

@@ -125,7 +125,8 @@ class ScoreVariantsFn(RangeFn):
 
 
 def plan_variants(run: CalibratedRun, partitions: Iterable[Partition]) -> Iterator[Plan]:
-    if variants := _sort_partitions(partitions):
+    variants = _sort_partitions(partitions)
+    if variants:
         blocks = tuple(find_pending_blocks(run.job, variants, open_embedding_store(run.plan), VARIANTS_PREFIX))
         image_count = sum(block.row_count for block in blocks)
         yield replace(

@@ -17,6 +17,7 @@ from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.shared import Shared
 from apache_beam.utils.windowed_value import WindowedValue
 
+from faceworth.readers.usability_checks import exceeds_failure_limit
 from faceworth.schemas.errors import CorruptFileError, FaceworthError
 from faceworth.schemas.job import Block, Partition
 from faceworth.schemas.stages import BlockResult, EmbeddedRun, Plan, StoredRun
@@ -97,12 +98,14 @@ def list_stored_partitions(plan: Plan) -> Iterator[Partition]:
     """Yield each partition with only the blocks that are not pending."""
     pending_names = {block.name for block in plan.pending_blocks}
     for partition in plan.partitions:
-        if blocks := tuple(block for block in partition.blocks if block.name not in pending_names):
+        blocks = tuple(block for block in partition.blocks if block.name not in pending_names)
+        if blocks:
             yield replace(partition, blocks=blocks)
 
 
 def validate_embeddings(plan: Plan, stored: BlockResult, new: BlockResult) -> StoredRun:
-    total, lost_status = stored + new, "unreadable" if plan.job.has_images else "no_face"
+    total = stored + new
+    lost_status = "unreadable" if plan.job.has_images else "no_face"
     if plan.removal_allowance is not None and total.status_counts[lost_status] > plan.removal_allowance:
         tables = (open_embedding_store(plan).read_partition_faces(p, ["key", "status"]) for p in plan.partitions)
         validate_removals(
@@ -110,19 +113,17 @@ def validate_embeddings(plan: Plan, stored: BlockResult, new: BlockResult) -> St
         )
     image_count = total.status_counts.total()
     failure_count = image_count - total.status_counts["ok"]
-    # Many loose photos have no face.
-    if failure_count == image_count or (2 * failure_count > image_count and plan.job.options.command == "label"):
+    if exceeds_failure_limit(plan.job, failure_count, image_count):
         cause, cause_count = total.error_counts.most_common(1)[0]
         raise FaceworthError(
             f"{failure_count:,} of {image_count:,} images are unreadable or have no face, so nothing was published. "
             f"The most frequent cause ({cause_count:,} images): {cause}"
         )
-    store, dimensions = open_embedding_store(plan), {}
+    store = open_embedding_store(plan)
+    dimensions = {}
     for name in plan.job.comparator_names:
         blocks = (block for partition in plan.partitions for block in partition.blocks)
-        dimensions[name] = next(filter(None, (store.read_embeddings(name, b.name)[0].shape[1] for b in blocks)), 0)
-        if not dimensions[name]:
-            raise FaceworthError(f"embedding_{name} is empty in every row")
+        dimensions[name] = next(filter(None, (store.read_embeddings(name, b.name)[0].shape[1] for b in blocks)))
     return StoredRun(plan, dimensions)
 
 
@@ -138,7 +139,8 @@ class VerifyBlocksFn(beam.DoFn):
 
     def process(self, partition: Partition, plan: Plan) -> Iterator[BlockResult]:
         results = prefetch(partial(_verify_block, plan), partition.blocks, open_embedding_store(plan).io_concurrency)
-        _count_images(result := reduce(add, results), plan.job.has_images)
+        result = reduce(add, results)
+        _count_images(result, plan.job.has_images)
         yield result
 
 

@@ -52,7 +52,8 @@ class BlockEmbedder:
     """Loads the plan's models, which stay loaded until `resources` closes. Thread-safe."""
 
     def __init__(self, plan: Plan, resources: ExitStack) -> None:
-        self._job, self._store = plan.job, open_embedding_store(plan)
+        self._job = plan.job
+        self._store = open_embedding_store(plan)
         self._get_progress = cache(partial(ProgressWriter, plan.job))
         detector, *comparators = map(fetch_staged_weights, (plan.job.detector, *plan.job.comparators))
         read_images = partial(read_images_with_options, export_options())
@@ -73,10 +74,8 @@ class BlockEmbedder:
         samples = samples.slice(block.offset, block.row_count)
         rows = self._reuse_rows(block, samples, FACE_TABLE not in missing_tables)
 
-        is_usable, is_unmeasured = (
-            np.asarray(pc.equal(rows.faces["status"], "ok").fill_null(True)),
-            find_unmeasured_faces(rows.faces),
-        )
+        is_usable = np.asarray(pc.equal(rows.faces["status"], "ok").fill_null(True))
+        is_unmeasured = find_unmeasured_faces(rows.faces)
         is_missing = np.column_stack(
             [*(is_usable & ~has_embedding(rows.embeddings[name]) for name in self._job.comparator_names), is_unmeasured]
         )
@@ -99,7 +98,8 @@ class BlockEmbedder:
         """Store, as a block, the face of the given rank in each of `images`, which have the digests of their bytes."""
         tasks = [ImageTask(uri, rank=rank) for uri, rank in zip(images["uri"].to_pylist(), ranks, strict=True)]
         embedded = self._engine.embed_images(tasks, self._job.comparator_names)
-        faces, results = _format_faces(images, embedded), embedded.results
+        faces = _format_faces(images, embedded)
+        results = embedded.results
         _validate_digests(images, faces["digest"], images["digest"], np.ones(len(images), bool))
         self._store.write_faces(block_name, faces)
         embeddings = split_by_comparator(
@@ -111,7 +111,7 @@ class BlockEmbedder:
     def _reuse_rows(self, block: Block, samples: pa.Table, has_stored_faces: bool) -> _BlockRows:
         """Match stored results by content, so that a moved, copied or touched file is read but not embedded again."""
         sources = {}
-        for source in [*[block.name] * has_stored_faces, *block.reusable_blocks]:
+        for source in (block.name, *block.reusable_blocks) if has_stored_faces else block.reusable_blocks:
             with suppress(CorruptFileError):
                 sources[source] = self._store.read_faces(source)
         rows = _BlockRows(
@@ -123,7 +123,8 @@ class BlockEmbedder:
             with suppress(CorruptFileError):  # Also if the shard is missing
                 embeddings, qualities = self._store.read_embeddings(name, source)
                 matches = pc.index_in(rows.faces["content"], faces["content"], skip_nulls=True)
-                targets, matches = np.flatnonzero(matches.is_valid()), matches.drop_null().to_numpy()
+                targets = np.flatnonzero(matches.is_valid())
+                matches = matches.drop_null().to_numpy()
                 rows.embeddings[name][targets, : embeddings.shape[1]] = embeddings[matches]
                 rows.qualities[name][targets] = qualities[matches]
         return rows
@@ -134,7 +135,8 @@ class BlockEmbedder:
         faces = cast_to_schema(pa.table({"status": statuses, "error": samples["error"]}), STORED_FACE_SCHEMA)
         if not reusable_faces:
             return faces
-        readable, stored = samples.filter(~has_error), pa.concat_tables(reusable_faces)
+        readable = samples.filter(~has_error)
+        stored = pa.concat_tables(reusable_faces)
         tasks = _create_tasks(readable, faces.filter(~has_error), self._job)
         contents = _hash_contents(readable, self._engine.compute_digests(tasks))
         matches = pc.index_in(contents, stored["content"], skip_nulls=True)
@@ -148,9 +150,11 @@ class BlockEmbedder:
         names: list[str],
         report_progress: Callable[[int], None],
     ) -> None:
-        samples, stored = samples.take(indices), rows.faces.take(indices)
+        samples = samples.take(indices)
+        stored = rows.faces.take(indices)
         embedded = self._engine.embed_images(_create_tasks(samples, stored, self._job), names, report_progress)
-        faces, is_new = _format_faces(samples, embedded), np.asarray(stored["status"].is_null())
+        faces = _format_faces(samples, embedded)
+        is_new = np.asarray(stored["status"].is_null())
         _validate_digests(samples, faces["digest"], stored["digest"], ~is_new)
         if (
             self._job.detector.kind == "none"
@@ -217,22 +221,25 @@ def _hash_contents(samples: pa.Table, digests: Sequence[int | None]) -> pa.Array
 def _create_tasks(samples: pa.Table, stored: pa.Table, job: Job) -> list[ImageTask]:
     """A stored face takes precedence over a given one."""
     boxes, landmarks = (pc.coalesce(stored[name], samples[name]).to_pylist() for name in ("box", "landmarks"))
-    uris, sizes = samples["uri"].to_pylist(), map(parse_file_size, samples["change_token"].to_pylist())
+    uris = samples["uri"].to_pylist()
+    sizes = map(parse_file_size, samples["change_token"].to_pylist())
     may_be_aligned = (job.options.aligned != "no" and bool(is_aligned_by_convention(uri)) for uri in uris)
     return list(map(create_image_task, uris, boxes, landmarks, may_be_aligned, sizes, _list_recipes(samples)))
 
 
 def _format_faces(samples: pa.Table, embedded: EmbeddedImages) -> pa.Table:
     """Return rows of STORED_FACE_SCHEMA, without their keys."""
-    results, errors = embedded.results, np.full(len(samples), "no face was found", object)
-    has_face, is_unreadable = results.is_complete, np.isin(np.arange(len(samples)), list(embedded.errors))
+    results = embedded.results
+    errors = np.full(len(samples), "no face was found", object)
+    has_face = results.is_complete
+    is_unreadable = np.isin(np.arange(len(samples)), list(embedded.errors))
     errors[np.asarray(samples["box"].is_valid())] = "no detected face overlaps the given box"
     errors[list(embedded.errors)] = list(embedded.errors.values())
     is_aligned = has_face & (results.face_counts == 0)  # Its landmarks are the template's, which says nothing of pose.
     columns = {
         "digest": pa.array(embedded.digests, pa.uint64()),
         "content": _hash_contents(samples, embedded.digests),
-        "status": pa.array(["no_face", "ok", "unreadable"]).take(has_face + 2 * is_unreadable),
+        "status": np.select([is_unreadable, has_face], ["unreadable", "ok"], "no_face"),
         "error": pa.array(errors, pa.string(), mask=has_face),
         "face_count": pa.array(results.face_counts, mask=is_aligned | is_unreadable),
     }

@@ -19,7 +19,9 @@ class EmbeddingWorker:
     """A process's models, decoders and storage threads. They start with the first task, which brings the plan."""
 
     def __init__(self) -> None:
-        self._lock, self._resources, self._reference_count = threading.Lock(), ExitStack(), 0
+        self._lock = threading.Lock()
+        self._resources = ExitStack()
+        self._reference_count = 0
         self._embedder: BlockEmbedder | None = None
         self.max_pending_blocks = 0
 

@@ -141,9 +141,9 @@ class TaskFn(beam.DoFn):
     def load_shared[T](self, load: Callable[[], T]) -> T:
         """Return the result of `load`, calling it only if no instance in this process has done so."""
         with self._holder.lock:
-            if (value := self._holder.value) is None:
-                value = self._holder.value = load()
-            return value
+            if self._holder.value is None:
+                self._holder.value = load()
+            return self._holder.value
 
     def report_progress(self, job: Job, image_count: int, total_count: int = 0) -> None:
         """Count `image_count` more images. Raises JobCancelledError if the job was cancelled."""

@@ -41,7 +41,8 @@ class RowSchema:
     is_partial: bool = False
 
     def create_type_hint(self) -> RowTypeConstraint:
-        names, types = self._get_field_names(), (_get_python_type(field.type) | None for field in self.columns)
+        names = self._get_field_names()
+        types = (_get_python_type(field.type) | None for field in self.columns)
         overflow = [(OVERFLOW_FIELD, Mapping[str, str])] if self.is_partial else []
         return RowTypeConstraint.from_fields([*zip(names, types, strict=True), *overflow])
 

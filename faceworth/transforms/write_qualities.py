@@ -30,12 +30,11 @@ class WriteQualitiesFn(TaskFn):
     stage = Stage.LABELS
 
     def process(self, partition: Partition, run: StoredRun) -> Iterator[LabelCounts]:
-        job, store = run.job, open_embedding_store(run.plan)
+        job = run.job
+        store = open_embedding_store(run.plan)
         with self.track_task(run, partition.row_count):
-            samples, faces = (
-                open_work_directory(job).read_table(WorkFile.SAMPLES, partition.name),
-                store.read_partition_faces(partition),
-            )
+            samples = open_work_directory(job).read_table(WorkFile.SAMPLES, partition.name)
+            faces = store.read_partition_faces(partition)
             columns = {name: table[name] for table in (samples, faces) for name in table.column_names}
             _, qualities = store.read_partition_embeddings(partition, run.dimensions)
             columns |= label_columns.name_quality_columns(job.comparators, qualities)
