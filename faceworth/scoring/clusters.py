@@ -11,6 +11,7 @@ import numpy as np
 from faceworth.scoring.similarity import NormalizedSimilarity
 
 _MIN_MEMBER_SIMILARITY = 0.6  # The mean similarity to a cluster at which an image belongs to it
+_MIN_JOINING_SIMILARITY = 0.6  # Likewise, to only its nearest members
 _MIN_VOTER_SIMILARITY = 0.3  # Few images of other people exceed it.
 _MIN_RELIABLE_VOTE = 0.5  # An image that counts for less could join two people, so it is no member.
 _COHESION_WEIGHT = 0.01  # Only decides between clusters with equal votes
@@ -98,7 +99,12 @@ def _select_dominant_cluster(similarities: np.ndarray, votes: np.ndarray) -> np.
     vote_counts = np.einsum("sij,sj->si", np.maximum(shares, weights), votes)
     cohesions = np.einsum("sij,sij->si", to_cluster, weights)
     seeds = np.where(is_reliable, vote_counts + _COHESION_WEIGHT * cohesions, -np.inf).argmax(axis=1)
-    return is_member[np.arange(len(seeds)), seeds]
+    is_core = is_member[np.arange(len(seeds)), seeds]
+    if (is_core == is_reliable).all():
+        return is_core
+    # Someone whose looks vary has photos that match only a part of the core.
+    nearest_similarities, _ = _average_nearest(to_others, is_core[:, None] & ~is_self)
+    return is_core | (is_reliable & (nearest_similarities > _MIN_JOINING_SIMILARITY))
 
 
 def _average_nearest(similarities: np.ndarray, is_mate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -107,4 +113,4 @@ def _average_nearest(similarities: np.ndarray, is_mate: np.ndarray) -> tuple[np.
     counts = np.minimum(np.maximum(_MIN_MATE_COUNT, (_MATE_FRACTION * available_counts).astype(int)), available_counts)
     descending = -np.sort(np.where(is_mate, -similarities, np.inf), axis=2)
     sums = np.take_along_axis(descending.cumsum(axis=2), counts[:, :, None] - 1, axis=2)[:, :, 0]
-    return sums / counts, counts
+    return sums / np.maximum(counts, 1), counts

@@ -22,7 +22,9 @@ _MIN_STRATUM_IMAGES = 20  # Fewer give no usable quantiles.
 _MAX_BIN_COUNT = 32
 _TYPICAL_QUANTILE = 0.6  # Above the median, because the wrong images are all below it
 _MIN_SHARPNESS = 1e-3  # Keeps its logarithm finite
-_FALSE_DISCOVERY_RATE = 0.005  # The fraction of outliers that may be chance, if mated similarities are normal
+_FALSE_DISCOVERY_RATE = 0.015  # The fraction of outliers that may be chance, if mated similarities are normal
+_FIRST_DISCOVERY_WEIGHT = 0.25  # The procedure has 1. Less keeps a clean run free of flags.
+_UNRECOGNIZABLE_TOLERANCE = 0.8  # Is added as the quality falls below the usual, where the expectation is a guess
 _SINGLE_MATE_ALLOWANCE = 0.1  # One similarity is lower and varies more than the mean of the three highest.
 _MAX_CONFIRMING_SHORTFALL = 0.75  # A single mate that falls shorter confirms nothing, whatever the tolerance.
 
@@ -97,6 +99,7 @@ class Expectation:
     def compute_thresholds(self, images: pa.Table, expected: np.ndarray, mate_counts: np.ndarray) -> np.ndarray:
         """Return the similarity below which an image is nearer to a stranger's, and too low to be chance."""
         tolerances = np.where(find_profiles(images), self.profile_tolerance, self.tolerance)
+        tolerances = tolerances + _UNRECOGNIZABLE_TOLERANCE * (1 - self.predict_conditions(images))
         thresholds = np.clip(expected - tolerances, -OUTLIER_THRESHOLD, OUTLIER_THRESHOLD * expected)
         lowest_confirming = np.minimum(expected, 1) - _MAX_CONFIRMING_SHORTFALL
         return np.where(
@@ -151,6 +154,6 @@ def _fit_tolerance(expected: np.ndarray, clusters: Clusters, mask: np.ndarray) -
     std = max((upper_decile - median) / ndtri(0.9), 1e-6)
     std *= 1 + 1 / np.sqrt(is_mated.sum())  # Allows for the error of that estimate
     p_values = np.sort(ndtr((median - shortfalls[mask]) / std))
-    limits = _FALSE_DISCOVERY_RATE * np.arange(1, len(p_values) + 1) / len(p_values)
+    limits = _FALSE_DISCOVERY_RATE * (_FIRST_DISCOVERY_WEIGHT + np.arange(len(p_values))) / len(p_values)
     limit = limits[p_values < limits].max(initial=limits[0])
     return float(median - ndtri(limit) * std)

@@ -5,10 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from faceworth.scoring.embeddings import compute_group_scores, has_embedding, split_by_comparator, sum_by_group
+from faceworth.scoring.embeddings import (
+    compute_group_scores,
+    has_embedding,
+    iter_batches,
+    split_by_comparator,
+    sum_by_group,
+)
 from faceworth.scoring.moments import Moments, ScoreStatistics
 
-_BATCH_ROWS = 1024  # Keeps the float64 copies in the CPU cache
+_GRAM_BATCH_ROWS = 4096  # Bounds the error of a sum in float32
 _FIXED_POINT_SCALE = 2.0**36  # Resolves 1e-11, and the sums of 130 million references fit in int64.
 
 
@@ -34,14 +40,8 @@ class AnchorMoments:
 
     @classmethod
     def from_embeddings(cls, embeddings: np.ndarray, is_anchor: np.ndarray) -> "AnchorMoments":
-        dimension = embeddings.shape[1]
-        total = np.zeros(dimension)
-        gram = np.zeros((dimension, dimension))
-        for start in range(0, len(embeddings), _BATCH_ROWS):
-            batch = slice(start, start + _BATCH_ROWS)
-            anchors = embeddings[batch][is_anchor[batch]].astype(np.float64)
-            total += anchors.sum(axis=0)
-            gram += anchors.T @ anchors
+        total = embeddings[is_anchor].sum(axis=0, dtype=np.float64)
+        gram = _compute_gram(embeddings, is_anchor)
         scaled_sum, scaled_gram = (np.rint(values * _FIXED_POINT_SCALE).astype(np.int64) for values in (total, gram))
         return cls(int((is_anchor & has_embedding(embeddings)).sum()), scaled_sum, scaled_gram)
 
@@ -96,17 +96,31 @@ class Gallery:
 
     def score_probes(self, embeddings: np.ndarray, subject_keys: np.ndarray, mask: np.ndarray) -> ProbeScores:
         """Score the rows of `embeddings` for which `mask` is true."""
-        means = np.full((2, len(embeddings)), np.nan)
-        starts, stops = (np.searchsorted(self._sorted_subject_keys, subject_keys, side) for side in ("left", "right"))
-        row_indices = np.flatnonzero(mask & (stops > starts) & has_embedding(embeddings))
-        statistics = ScoreStatistics()
-        for offset in range(0, len(row_indices), _BATCH_ROWS):
-            rows = row_indices[offset : offset + _BATCH_ROWS]
-            means[:, rows], batch_statistics = self._score_batch(
-                embeddings[rows].astype(np.float64), starts[rows], (stops - starts)[rows]
-            )
-            statistics += batch_statistics
-        return ProbeScores(means[0], means[1], statistics)
+        starts = np.searchsorted(self._sorted_subject_keys, subject_keys, "left")
+        counts = np.searchsorted(self._sorted_subject_keys, subject_keys, "right") - starts
+        is_scored = mask & (counts > 0)
+        if is_scored.any():
+            is_scored &= has_embedding(embeddings)
+        # The count, sum and sum of squares of each probe's mated scores, and of those against anchors
+        mated, mated_anchors = np.zeros((2, 3, len(embeddings)))
+        anchor_sums = np.zeros(len(embeddings))
+        for rows in iter_batches(is_scored):
+            probes = embeddings[rows].astype(np.float64)
+            mated[:, rows], mated_anchors[:, rows] = self._sum_mated_scores(probes, starts[rows], counts[rows])
+            anchor_sums[rows] = np.einsum("ij,j->i", probes, self._anchor_sum)
+
+        non_mated_counts = np.where(is_scored, self._anchor_count - mated_anchors[0], 0)
+        non_mated_sums = anchor_sums - mated_anchors[1]
+        sum_of_squares = self._sum_squared_anchor_scores(embeddings, is_scored) - mated_anchors[2].sum()
+        has_means = non_mated_counts > 0
+        mated_means = mated[1] / np.where(has_means, counts, np.nan)
+        non_mated_means = non_mated_sums / np.where(has_means, non_mated_counts, np.nan)
+        statistics = ScoreStatistics.from_differences(
+            Moments.from_sums(*mated.sum(axis=1)),
+            Moments.from_sums(non_mated_counts.sum(), non_mated_sums.sum(), sum_of_squares),
+            (mated_means - non_mated_means)[has_means],
+        )
+        return ProbeScores(mated_means, non_mated_means, statistics)
 
     def compute_non_mated_means(self, embeddings: np.ndarray, subject_keys: np.ndarray, mask: np.ndarray) -> np.ndarray:
         """Return only the non-mated means of `score_probes`, which costs far less."""
@@ -118,27 +132,34 @@ class Gallery:
         mask = mask & np.isin(subject_keys, reference_keys) & has_embedding(embeddings)
         return compute_group_scores(embeddings, other_means, np.searchsorted(reference_keys, subject_keys), mask)
 
-    def _score_batch(
-        self, probes: np.ndarray, mated_starts: np.ndarray, mated_counts: np.ndarray
-    ) -> tuple[np.ndarray, ScoreStatistics]:
-        # The count, sum and sum of squares of each probe's mated scores, and of those against anchors
-        mated, mated_anchors = np.zeros((2, 3, len(probes)))
-        for position in range(mated_counts.max()):
-            rows = slice(None) if position < mated_counts.min() else np.flatnonzero(mated_counts > position)
-            references = self._rows_by_subject[mated_starts[rows] + position]
+    def _sum_mated_scores(self, probes: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        sums = np.zeros((2, 3, len(probes)))
+        for position in range(counts.max()):
+            rows = slice(None) if position < counts.min() else np.flatnonzero(counts > position)
+            references = self._rows_by_subject[starts[rows] + position]
             scores = np.einsum("ij,ij->i", probes[rows], self._embeddings[references].astype(np.float64))
             powers = np.stack([np.ones_like(scores), scores, scores**2])
-            mated[:, rows] += powers
-            mated_anchors[:, rows] += powers * self._is_anchor[references]
-        non_mated_counts = self._anchor_count - mated_anchors[0]
-        non_mated_sums = probes @ self._anchor_sum - mated_anchors[1]
+            sums[0][:, rows] += powers
+            sums[1][:, rows] += powers * self._is_anchor[references]
+        return sums
+
+    def _sum_squared_anchor_scores(self, embeddings: np.ndarray, mask: np.ndarray) -> float:
         # Not BLAS's dot product, whose rounding depends on the number of threads
-        sum_of_squares = np.einsum("ij,ij->", probes.T @ probes, self._anchor_gram) - mated_anchors[2].sum()
-        means = np.where(
-            non_mated_counts > 0, [mated[1] / mated_counts, non_mated_sums / np.maximum(non_mated_counts, 1)], np.nan
-        )
-        return means, ScoreStatistics.from_differences(
-            Moments.from_sums(*mated.sum(axis=1)),
-            Moments.from_sums(non_mated_counts.sum(), non_mated_sums.sum(), sum_of_squares),
-            (means[0] - means[1])[non_mated_counts > 0],
-        )
+        return float(np.einsum("ij,ij->", _compute_gram(embeddings, mask), self._anchor_gram)) if mask.any() else 0.0
+
+
+def _compute_gram(embeddings: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Return E'E in float64 for the rows E in `mask`.
+
+    The product is in float32, which halves its cost. The rows are centred first, so that it stays precise for a
+    comparator whose scores are all near 1.
+    """
+    gram = np.zeros((embeddings.shape[1],) * 2)
+    row_indices = np.flatnonzero(mask)
+    for start in range(0, len(row_indices), _GRAM_BATCH_ROWS):
+        rows = embeddings[row_indices[start : start + _GRAM_BATCH_ROWS]]
+        mean = rows.mean(axis=0, dtype=np.float64)
+        rows -= mean.astype(np.float32)
+        gram += rows.T @ rows
+        gram += np.outer(len(rows) * mean, mean)
+    return gram

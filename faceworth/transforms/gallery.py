@@ -54,8 +54,7 @@ class WriteReferencesFn(RangeFn):
     stage = Stage.REFERENCES
 
     def process(self, partition: Partition, run: MatchedRun) -> Iterator[GalleryMoments]:
-        with self.track_task(run, partition.row_count):
-            files = self.open_files(run)
+        with self.track_range(run, partition) as files:
             images = files.read_images(partition)
             checks = files.work_directory.read_table(WorkFile.IDENTITY_CHECKS, partition.name)
             matches = files.work_directory.read_table(WorkFile.MATCHES, partition.name)

@@ -1,9 +1,12 @@
 """What the tasks of the stages after embedding share. Such a task is a Partition, which also names a range."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import pyarrow as pa
 
+from faceworth.inference.blas_limit import SharedBlasLimit
 from faceworth.schemas.job import Partition
 from faceworth.schemas.stages import StageResult
 from faceworth.scoring.image_rows import ImageRows
@@ -13,6 +16,8 @@ from faceworth.storage.gallery import GalleryStore
 from faceworth.storage.subject_ranges import SubjectRanges
 from faceworth.storage.work_directory import WorkFile, open_work_directory
 from faceworth.transforms.fan_out import TaskFn
+
+_BLAS_LIMIT = SharedBlasLimit()
 
 
 class RangeFiles:
@@ -54,3 +59,9 @@ class RangeFn(TaskFn):
 
     def open_files(self, run: StageResult) -> RangeFiles:
         return self.load_shared(lambda: RangeFiles(run))
+
+    @contextmanager
+    def track_range(self, run: StageResult, partition: Partition) -> Iterator[RangeFiles]:
+        """Track a task whose products are small, so that BLAS's threads would only spin against the other tasks."""
+        with self.track_task(run, partition.row_count), _BLAS_LIMIT.apply():
+            yield self.open_files(run)

@@ -42,8 +42,8 @@ class ResolveRangeFn(RangeFn):
     stage = Stage.CENTROIDS
 
     def process(self, partition: Partition, run: EmbeddedRun) -> Iterator[ResolvedRange]:
-        with self.track_task(run, partition.row_count):
-            resolved = _resolve_range(partition, run, self.open_files(run))
+        with self.track_range(run, partition) as files:
+            resolved = _resolve_range(partition, run, files)
         yield resolved
 
 

@@ -62,8 +62,8 @@ class ScoreRangeFn(RangeFn):
     stage = Stage.SCORING
 
     def process(self, partition: Partition, run: GalleryRun) -> Iterator[RangeStatistics]:
-        with self.track_task(run, partition.row_count):
-            statistics = _score_range(partition, run, self.open_files(run))
+        with self.track_range(run, partition) as files:
+            statistics = _score_range(partition, run, files)
         yield statistics
 
 
