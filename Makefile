@@ -5,7 +5,8 @@ FLINK := 2.0.2
 # Or each process that a test or a benchmark starts would compile torch and Beam again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test flink test-flink lint bench bench-commands bench-host bench-ablations bench-scale bench-object-store check-gpu pins
+.PHONY: install demo test flink test-flink lint bench bench-commands bench-host bench-ablations bench-scale bench-object-store \
+	bench-convention-check check-gpu pins
 
 install: .venv/.installed
 
@@ -58,6 +59,9 @@ bench-host: install
 
 bench-ablations: install
 	$(BIN)/python -m benchmarks.ablations $(ARGS)
+
+bench-convention-check: install
+	$(BIN)/python -m benchmarks.convention_check $(ARGS)
 
 check-gpu: install
 	PYTHON=$(BIN)/python benchmarks/check_gpu.sh $(ARGS)
