@@ -6,6 +6,8 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 export PYTHONUNBUFFERED=1 PYTHONFAULTHANDLER=1
+# Named one by one, because other test files import OpenVINO, which a GPU machine need not have.
+cuda_tests=(tests/inference/{test_gpu_loading,test_sketch_search,backends/test_kernels,backends/test_torch_conversion}.py)
 
 # usage: run_python SECONDS ARGUMENT... On a timeout, SIGABRT makes Python print each thread's stack to the log.
 run_python() {
@@ -18,7 +20,7 @@ run_step() {
         labels) run_python 110 "${pytest[@]}" tests/pipelines/test_precisions.py ;;
         rate) run_python 170 -m benchmarks.images photos --device cuda --rounds 1 ;;
         interfaces) run_python 100 -m benchmarks.images photos --device cuda --rounds 0 --interfaces pipeline pool ;;
-        tests) run_python 120 "${pytest[@]}" tests/inference ;;
+        tests) run_python 120 "${pytest[@]}" "${cuda_tests[@]}" ;;
         ablations) run_python 70 -m benchmarks.ablations --device cuda ;;
         *) echo "unknown step: $1" && return 2 ;;
     esac

@@ -30,11 +30,11 @@ class ProcessResult:
 
 def describe_processor() -> str:
     """Return the processor's name, its number of cores, and its instructions for reduced precision."""
-    import torch
-
-    capabilities = torch.cpu.get_capabilities()
-    extensions = [name for name, value in capabilities.items() if value and ("vnni" in name or "bf16" in name)]
-    return f"{capabilities['cpu_name']}, {get_cpu_count()} cores, {', '.join(extensions) or 'no VNNI or bfloat16'}"
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    fields = {name.strip(): value.strip() for name, _, value in lines}
+    name = f"{fields.get('model name')} (family {fields.get('cpu family')}, model {fields.get('model')})"
+    extensions = [flag for flag in fields.get("flags", "").split() if "vnni" in flag or "bf16" in flag]
+    return f"{name}, {get_cpu_count()} cores, {', '.join(extensions) or 'no VNNI or bfloat16'}"
 
 
 def run_process(*command: object) -> ProcessResult:
