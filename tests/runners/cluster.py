@@ -12,12 +12,18 @@ from faceworth.runners.flink_job_server import JAVA_OPTIONS
 from tests.helpers import ROOT, install_package, wait_until
 
 FLINK = ROOT / ".flink/pyflink"
+STARTUP_OPTIONS = [
+    "-XX:TieredStopAtLevel=1",  # The JVM starts sooner.
+    "-Dpekko.remote.classic.startup-timeout=120s",  # A busy machine exceeds the default, which Flink cannot set.
+]
 
 
 class Cluster(ExitStack):
     def __init__(self, directory):
         super().__init__()
-        self.directory, self.processes = directory, {}
+        self.directory = directory
+        self.processes = {}
+        self.worker_cache = directory / "cache"  # Not the launcher's. The pools share it, to compile each model once.
         rest_port, self._rpc_port, self._pool_port = pick_port(None, None, None)
         self.address = f"localhost:{rest_port}"
         self.beam_options = [f"--flink_master={self.address}", f"--environment_config=workers:{self._pool_port}"]
@@ -32,6 +38,7 @@ class Cluster(ExitStack):
             "jobmanager.memory.process.size": "1200m",
             "taskmanager.memory.process.size": "1700m",
             "heartbeat.interval": "2s",
+            **dict.fromkeys(("pekko.ask.timeout", "pekko.lookup.timeout", "pekko.tcp.timeout"), "120s"),  # Under load
             "slot.request.timeout": "10s",
             "io.tmp.dirs": self.directory,
         }
@@ -42,7 +49,7 @@ class Cluster(ExitStack):
             "FLINK_PID_DIR": str(self.directory),
         }
         # Given here and not in config.yaml, or Flink's scripts add a security manager that Java 25 rejects.
-        flink["FLINK_ENV_JAVA_OPTS"] = " ".join([*JAVA_OPTIONS, "-XX:TieredStopAtLevel=1"])  # It starts sooner.
+        flink["FLINK_ENV_JAVA_OPTS"] = " ".join([*JAVA_OPTIONS, *STARTUP_OPTIONS])
         self._start_process("jobmanager", ["bash", FLINK / "bin/jobmanager.sh", "start-foreground"], flink)
         python, package_environment = install_package(self.directory)
         for index in (0, 1):
@@ -53,13 +60,14 @@ class Cluster(ExitStack):
             self._start_process(
                 f"taskmanager{index}", ["bash", FLINK / "bin/taskmanager.sh", "start-foreground"], flink | environment
             )
-            environment = {"FACEWORTH_CACHE": str(self.directory / f"cache{index}")}
+            environment = {"FACEWORTH_CACHE": str(self.worker_cache)}
             pool = [*python, "-m", "faceworth.runners.worker_pool", f"{host}:{self._pool_port}"]
             self._start_process(f"workers{index}", pool, package_environment | environment)
         self.wait_for_slots(2)
 
     def wait_for_slots(self, count):
         def get_slot_count():
+            assert self.processes["jobmanager"].poll() is None, self.read_log("jobmanager")[:2000]
             with suppress(requests.RequestException):
                 return requests.get(f"http://{self.address}/overview", timeout=5).json().get("slots-total")
 

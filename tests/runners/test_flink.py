@@ -1,20 +1,34 @@
 """On real Flink. `make test-flink` fetches it and runs these; nothing here skips."""
 
+import csv
 import re
 import shutil
 import subprocess
+from statistics import fmean
 
 import apache_beam as beam
 import psutil
 import pytest
 from apache_beam.testing.util import assert_that, equal_to
+from scipy.stats import spearmanr
 
 import faceworth
 from faceworth.runners import create_runner
-from tests.helpers import FACEWORTH, ROOT, format_options, label_embeddings, make_embedding_rows, run_cli, wait_until
+from tests.helpers import (
+    FACEWORTH,
+    ROOT,
+    SyntheticDataset,
+    format_options,
+    label_embeddings,
+    make_embedding_rows,
+    read_rows_by_id,
+    run_cli,
+    wait_until,
+)
 from tests.runners.cluster import Cluster
 
 pytestmark = pytest.mark.flink
+WORKER_POOLS = ("workers0", "workers1")
 
 
 @pytest.fixture(autouse=True)
@@ -29,41 +43,50 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-@pytest.fixture(scope="module")
-def job(data_directory, real_models, tmp_path_factory):
-    """LFW twice, so that there are enough blocks for both TaskManagers to get some."""
-    models = real_models | {"comparators": {"arcface": real_models["comparators"]["arcface"]}}
-    models |= {"precision": "float32", "preprocess": "arcface=rgb"}  # Otherwise each worker would run both checks.
-    inputs, output_directory = [f"{name}={data_directory}/data/lfw" for name in "ab"], tmp_path_factory.mktemp("local")
-    faceworth.label(inputs, output_directory, references="*_0001.jpg", report=False, **models)
-    return ["label", *inputs, "--references=*_0001.jpg", "--no-report", *format_options(models)], faceworth.read_labels(
-        output_directory
-    )
-
-
 def remove_progress(stderr):
     return "".join(line for line in stderr.splitlines() if line.strip() and "images/s" not in line)
 
 
-def assert_same_labels(output_directory, expected):
-    assert faceworth.read_labels(output_directory).to_pylist() == expected.to_pylist()
+def assert_same_labels(output_directory, expected_directory):
+    assert read_rows_by_id(output_directory) == read_rows_by_id(expected_directory)
 
 
-class TestIntactCluster:
-    """These tests share one cluster. Only the first loads models, so their order does not matter."""
+def count_stored_images(log):
+    return sum(map(int, re.findall(r"stored block \w+ of (\d+) images", log)))
 
-    def test_cluster_gives_the_local_labels_and_shows_progress(self, cluster, job, tmp_path):
-        result = run_cli(*job[0], "--out", tmp_path, "--runner=flink", "--", *cluster.beam_options)
+
+def get_shard_times(output_directory):
+    return {path: path.stat().st_mtime_ns for path in output_directory.glob("embeddings/tiny-*/*.parquet")}
+
+
+def list_listened_addresses(process_id):
+    connections = [item for child in psutil.Process(process_id).children() for item in child.net_connections()]
+    return {item.laddr.ip.removeprefix("::ffff:") for item in connections if item.status == psutil.CONN_LISTEN}
+
+
+class TestCluster:
+    """These tests share one cluster, in this order: the first needs empty logs, and the last kills a TaskManager."""
+
+    def test_default_options_give_the_stock_libraries_utilities(self, cluster, data_directory, real_models, tmp_path):
+        arguments = ["label", data_directory / "data/lfw", "--references=*_0001.jpg", *format_options(real_models)]
+        result = run_cli(*arguments, "--no-report", "--out", tmp_path, "--runner=flink", "--", *cluster.beam_options)
         assert result.returncode == 0, result.stderr
-        assert any(0 < int(count) < 2400 for count in re.findall(r"Embedding.* (\d+)/2400", result.stderr))
-        assert_same_labels(tmp_path, job[1])
-        logs = [cluster.read_log(f"workers{index}") for index in (0, 1)]
-        embedded_counts = [sum(map(int, re.findall(r"stored block \w+ of (\d+) images", log))) for log in logs]
-        assert min(embedded_counts) > 0
-        assert sum(embedded_counts) == len(job[1])
-        for log in logs:
-            assert sorted(re.findall(r"loaded (\w+) on", log)) == ["_faces", "arcface"]
-        wait_until(lambda: all("released the models" in cluster.read_log(f"workers{index}") for index in (0, 1)))
+        assert any(0 < int(count) < 1200 for count in re.findall(r"Embedding.* (\d+)/1200", result.stderr))
+        labels = read_rows_by_id(tmp_path)
+        stock_rows = list(csv.DictReader((data_directory / "expected/lfw.csv").read_text().splitlines()))
+        for column in ("utility_arcface", "utility_facenet"):
+            actual = [labels[row["sample_id"]][column] for row in stock_rows]
+            expected = [float(row[column]) for row in stock_rows]
+            assert spearmanr(actual, expected).statistic >= 0.95
+            assert fmean(actual) == pytest.approx(fmean(expected), rel=0.03)
+        assert faceworth.read_run(tmp_path).comparators["facenet"]["precision"] == "int8"
+        assert list(cluster.worker_cache.glob("compiled/convention-check-*"))
+
+        assert sum(count_stored_images(cluster.read_log(name)) for name in WORKER_POOLS) == 1200
+        busy_pools = [name for name in WORKER_POOLS if count_stored_images(cluster.read_log(name))]
+        for name in busy_pools:
+            assert sorted(re.findall(r"loaded (\w+) on", cluster.read_log(name))) == ["_faces", "arcface", "facenet"]
+        wait_until(lambda: all("released the models" in cluster.read_log(name) for name in busy_pools))
 
     def test_worker_error_is_one_line(self, cluster, dataset):
         dataset.options["references"] = "*.jpg"
@@ -71,37 +94,36 @@ class TestIntactCluster:
         assert result.returncode == 1
         assert re.fullmatch(r"faceworth: error: no references.*000/0.png[^\[]*", remove_progress(result.stderr))
 
+    def test_lost_taskmanager_loses_no_row(self, cluster, tmp_path):
+        dataset = SyntheticDataset(tmp_path, 100, 60)  # About 25 blocks, so that each TaskManager gets several
+        dataset.options["precision"] = "float32"
+        arguments = dataset.format_arguments("--no-report", "--runner=flink", "--", *cluster.beam_options)
+        earlier_count = count_stored_images(cluster.read_log("workers1"))
+        with subprocess.Popen([*FACEWORTH, *arguments], stderr=subprocess.PIPE, text=True) as process:
+            wait_until(lambda: count_stored_images(cluster.read_log("workers1")) > earlier_count)
+            for name in ("workers1", "taskmanager1"):
+                cluster.processes[name].kill()
+            assert list_listened_addresses(process.pid) == {"127.0.0.1"}
+            earlier_shard_times = get_shard_times(dataset.output_directory)
+            errors = process.communicate(timeout=240)[1]
+        if process.returncode:  # Unless Flink has recovered the job
+            assert "rerun" in errors
+            cluster.wait_for_slots(1)
+            assert run_cli(*arguments).returncode == 0
+        assert earlier_shard_times.items() < get_shard_times(dataset.output_directory).items()
+        dataset.label(out=tmp_path / "local")
+        assert_same_labels(dataset.output_directory, tmp_path / "local")
+
 
 def test_embedded_cluster_gives_the_local_labels(data_directory, real_models, tmp_path):
     for directory in sorted((data_directory / "data/lfw").glob("*/"))[:12]:
         shutil.copytree(directory, tmp_path / "lfw" / directory.name)
-    result = run_cli(
-        "label", tmp_path / "lfw", "--out", tmp_path / "out", "--runner=flink", *format_options(real_models)
-    )
+    models = real_models | {"comparators": {"arcface": real_models["comparators"]["arcface"]}}
+    result = run_cli("label", tmp_path / "lfw", "--out", tmp_path / "out", "--runner=flink", *format_options(models))
     assert (result.returncode, remove_progress(result.stderr)) == (0, "")
     assert (tmp_path / "out/report.html").exists()
-    faceworth.label(tmp_path / "lfw", tmp_path / "local", report=False, **real_models)
-    assert_same_labels(tmp_path / "out", faceworth.read_labels(tmp_path / "local"))
-
-
-def test_lost_taskmanager_loses_no_row(cluster, job, tmp_path):
-    arguments = [*job[0], "--out", tmp_path, "--runner=flink", "--", *cluster.beam_options]
-    process = subprocess.Popen([*FACEWORTH, *arguments], stderr=subprocess.PIPE, text=True)
-    wait_until(lambda: len(list(tmp_path.glob("embeddings/arcface-*/*.parquet"))) > 1)
-    connections = [item for child in psutil.Process(process.pid).children() for item in child.net_connections()]
-    listened_addresses = {item.laddr.ip for item in connections if item.status == psutil.CONN_LISTEN}
-    assert {address.removeprefix("::ffff:") for address in listened_addresses} == {"127.0.0.1"}
-    for name in ("taskmanager1", "workers1"):
-        cluster.processes[name].kill()
-    modification_times = {path: path.stat().st_mtime_ns for path in tmp_path.glob("embeddings/arcface-*/*.parquet")}
-    errors = process.communicate(timeout=240)[1]
-    if process.returncode:
-        assert "rerun" in errors
-        cluster.wait_for_slots(1)
-        assert run_cli(*arguments).returncode == 0
-    assert_same_labels(tmp_path, job[1])
-    assert modification_times == {path: path.stat().st_mtime_ns for path in modification_times}
-    assert len(modification_times) < len(list(tmp_path.glob("embeddings/arcface-*/*.parquet")))
+    faceworth.label(tmp_path / "lfw", tmp_path / "local", report=False, **models)
+    assert_same_labels(tmp_path / "out", tmp_path / "local")
 
 
 def test_pcollection_in_and_rows_out(tmp_path):
