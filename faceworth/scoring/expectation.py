@@ -99,7 +99,7 @@ class Expectation:
     def compute_thresholds(self, images: pa.Table, expected: np.ndarray, mate_counts: np.ndarray) -> np.ndarray:
         """Return the similarity below which an image is nearer to a stranger's, and too low to be chance."""
         tolerances = np.where(find_profiles(images), self.profile_tolerance, self.tolerance)
-        tolerances = tolerances + _UNRECOGNIZABLE_TOLERANCE * (1 - self.predict_conditions(images))
+        tolerances = tolerances + _UNRECOGNIZABLE_TOLERANCE * (1 - self.predict_conditions(images)) ** 2
         thresholds = np.clip(expected - tolerances, -OUTLIER_THRESHOLD, OUTLIER_THRESHOLD * expected)
         lowest_confirming = np.minimum(expected, 1) - _MAX_CONFIRMING_SHORTFALL
         return np.where(

@@ -27,9 +27,7 @@ class IdentityChecks:
     """Each image's check. The similarities are NaN for an image that is not checked, and for a subject's only one."""
 
     nearest_similarity: np.ndarray  # To its nearest images of the subject's dominant cluster
-    subject_similarity: (
-        np.ndarray
-    )  # That, plus an allowance for a poor image. An outlier has less than OUTLIER_THRESHOLD.
+    subject_similarity: np.ndarray  # That, shifted so that the image's own limit is OUTLIER_THRESHOLD
     is_member: np.ndarray  # Of that cluster
     is_subject_confirmed: np.ndarray  # Whether at least two images of its subject agree
 
@@ -76,10 +74,8 @@ class IdentityModel:
         best_mates = np.zeros(len(images.subject_keys))  # No image can match better than its mates' quality allows.
         np.maximum.at(best_mates, images.subject_indices[clusters.is_member], expected[clusters.is_member])
         expected = np.minimum(expected, best_mates[images.subject_indices])
-        allowances = OUTLIER_THRESHOLD - self.expectation.compute_thresholds(
-            images.table, expected, clusters.mate_counts
-        )
-        similarities = clusters.similarities + allowances
+        thresholds = self.expectation.compute_thresholds(images.table, expected, clusters.mate_counts)
+        similarities = clusters.similarities - thresholds + OUTLIER_THRESHOLD
         agreeing_counts = images.count_in_subject(clusters.is_member | (similarities >= OUTLIER_THRESHOLD))
         is_inherited = images.count_in_subject(is_checked & images.get_mask("is_inherited")) > 0
         # A lone member is compared with the other images, so its value says nothing once one of them agrees with it.

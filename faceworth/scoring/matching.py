@@ -15,12 +15,14 @@ from faceworth.scoring.image_rows import ImageRows
 from faceworth.scoring.sketches import SKETCH_DIMENSION, CandidateFinder
 
 SEARCH_THRESHOLD = 0.6  # An image with a lower similarity to its own subject is compared with all others.
+WIDE_SEARCH_THRESHOLD = 0.35  # Above it, only a strong match with another subject would change an image's flags.
+MIN_SEARCH_CONDITION = 0.25  # Worse images match one another whoever they show, so they take no part.
 
 _MIN_MATCH_SIMILARITY = 0.5  # Midway between a non-mated pair and a mated one
 _MIN_DUPLICATE_RATIO = 0.75  # Of two subjects' similarity to the similarity within each
 _FALSE_MATCH_PROBABILITY = 0.02  # That an outlier of nobody resembles any subject
 _FALSE_DUPLICATE_PROBABILITY = 0.002  # That a subject is joined to any other by chance
-_BATCH_PAIRS = 256  # Keeps the gathered rows in the CPU cache
+_BATCH_PAIRS = 64  # Keeps the gathered rows in the CPU cache
 
 
 def compute_centroids(images: ImageRows, is_included: np.ndarray, model: IdentityModel) -> ImageRows:
@@ -60,6 +62,7 @@ class Queries:
     table: pa.Table
     weighted_embeddings: np.ndarray
     sketches: np.ndarray
+    thresholds: np.ndarray  # Of the first pass
 
 
 @dataclass(frozen=True)
@@ -88,11 +91,14 @@ class SubjectSearch:
     find_candidates: CandidateFinder
 
     def create_queries(self, parts: Sequence[ImageRows]) -> Queries:
-        """Join `parts`, which are centroids or images."""
+        """Join `parts`, which are centroids or images. For an image with `is_wide`, a weak match counts too."""
         weighted_embeddings = np.concatenate([part.embeddings for part in parts])
         weighted_embeddings *= self.model.similarity.weights
         sketches = np.concatenate([self.model.sketcher.compute_sketches(part.embeddings) for part in parts])
-        return Queries(pa.concat_tables(part.table for part in parts).combine_chunks(), weighted_embeddings, sketches)
+        is_wide = np.concatenate([part.get_mask("is_wide") for part in parts])
+        thresholds = self.model.sketcher.compute_thresholds(self.subject_count, is_wide)
+        table = pa.concat_tables(part.table for part in parts).combine_chunks()
+        return Queries(table, weighted_embeddings, sketches, thresholds)
 
     def find_duplicates(self, centroids: Queries, targets: Targets) -> Pairs:
         """Return the pairs of subjects that are about as similar to each other as each is to itself."""
@@ -123,9 +129,8 @@ class SubjectSearch:
         """Return the pairs above _MIN_MATCH_SIMILARITY."""
         if not self.model.similarity.is_defined:
             return Pairs(np.zeros(0, int), np.zeros(0, int), np.zeros(0))
-        threshold = self.model.sketcher.compute_threshold(self.subject_count)
         query_indices, target_indices = self.find_candidates(
-            queries.sketches, _unpack_sketches(targets.table["sketch"]), threshold
+            queries.sketches, _unpack_sketches(targets.table["sketch"]), queries.thresholds
         )
         query_keys = queries.table["subject_key"].to_numpy()[query_indices]
         is_other = query_keys != targets.table["subject_key"].to_numpy()[target_indices]

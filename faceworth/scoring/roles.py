@@ -1,5 +1,7 @@
 """Deciding each image's flags and role, from the checks within its subject and the search among the others."""
 
+from dataclasses import dataclass, fields
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,12 +15,19 @@ from faceworth.scoring.portrait import compute_portrait_penalty, find_portraits,
 from faceworth.scoring.reference_selection import MIN_REFERENCE_SIMILARITY, select_references
 
 
-def apply_matches(
-    images: ImageRows, checks: IdentityChecks, matches: pa.Table, people: pa.Table
-) -> tuple[np.ndarray, np.ndarray, pa.Array]:
-    """Return each image's final subject similarity, whether it shows another person, and that person's key if known.
+@dataclass(frozen=True)
+class Verdicts:
+    """Each image's check, after the search among the other subjects."""
 
-    An image that matches some subject is recognisable, so it is expected to match its own about as well.
+    subject_similarity: np.ndarray
+    is_wrong_subject: np.ndarray
+    resembled_keys: pa.Array  # Of the subject that a wrong image shows, or null
+
+
+def apply_matches(images: ImageRows, checks: IdentityChecks, matches: pa.Table, people: pa.Table) -> Verdicts:
+    """Judge the images that match another subject. If that is an alias of their own, they are right.
+
+    Such an image is recognisable, so it is expected to match its own subject about as well.
 
     Args:
         matches: The `row_index` of each image that resembles another subject, and its `matched_key` and `similarity`.
@@ -38,7 +47,7 @@ def apply_matches(
     is_wrong = (similarities < OUTLIER_THRESHOLD) & (checks.is_subject_confirmed | is_matched)
     resembled_keys = np.zeros(len(images), np.uint64)
     resembled_keys[rows] = matched_keys
-    return similarities, is_wrong, pa.array(resembled_keys, mask=~(is_wrong & is_matched))
+    return Verdicts(similarities, is_wrong, pa.array(resembled_keys, mask=~(is_wrong & is_matched)))
 
 
 def assign_roles(
@@ -51,10 +60,9 @@ def assign_roles(
     """
     originals = checks["original_row"].to_numpy()
     is_repeat = originals != np.arange(len(images))
-    own_checks = IdentityChecks(
-        **{name: checks[name].to_numpy() for name in checks.drop_columns("original_row").column_names}
-    )
-    similarities, is_wrong_subject, resembled_keys = apply_matches(images, own_checks, matches, people)
+    own_checks = IdentityChecks(*(checks[field.name].to_numpy() for field in fields(IdentityChecks)))
+    verdicts = apply_matches(images, own_checks, matches, people)
+    is_wrong_subject = verdicts.is_wrong_subject
     is_distinct = np.asarray(pc.equal(images.table["status"], "ok")) & ~is_repeat
     is_usable = is_distinct & ~is_wrong_subject
     is_confirmed = is_usable & find_checkable_images(images, model.dimensions)
@@ -63,18 +71,17 @@ def assign_roles(
     has_inherited = images.count_in_subject(is_inherited) > 0
     is_given = images.get_mask("is_reference") & ~is_repeat
     is_eligible = images.get_mask("is_candidate") & is_usable & ~has_inherited
-    mean_similarities = np.full(len(images), np.nan)
+    is_selected = is_eligible
     if is_eligible.any():
-        mean_similarities = compare_with_other_images(images, is_confirmed, model.similarity)
-    is_selected = select_references(
-        options.references_per_subject,
-        subject_indices=images.subject_indices,
-        penalties=compute_portrait_penalty(images.table),
-        similarities=mean_similarities,
-        is_portrait=find_portraits(images.table),
-        is_usable=is_usable,
-        is_eligible=is_eligible,
-    )
+        is_selected = select_references(
+            options.references_per_subject,
+            subject_indices=images.subject_indices,
+            penalties=compute_portrait_penalty(images.table),
+            similarities=compare_with_other_images(images, is_confirmed, model.similarity),
+            is_portrait=find_portraits(images.table),
+            is_usable=is_usable,
+            is_eligible=is_eligible,
+        )
     is_in_gallery = is_inherited | ((is_given | is_selected) & is_distinct & ~has_inherited)
     is_anchor = images.get_mask("anchor") if options.calibration else is_in_gallery & ~is_wrong_subject
 
@@ -87,8 +94,8 @@ def assign_roles(
     origins = np.where(is_given | is_earlier_given, "given", "selected")
     columns = {
         "original_row": originals,
-        "subject_similarity": similarities[originals],
-        "resembled_key": resembled_keys.take(originals),
+        "subject_similarity": verdicts.subject_similarity[originals],
+        "resembled_key": verdicts.resembled_keys.take(originals),
         "reference_origin": pa.array(origins, pa.string(), mask=~(is_given | is_in_gallery)),
         "is_in_gallery": is_in_gallery,
         "is_anchor": is_anchor,

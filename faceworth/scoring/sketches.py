@@ -17,11 +17,12 @@ SKETCH_DIMENSION = 128  # With 64, a sixth of the matches at a cosine of 0.5 wou
 
 _SKETCH_LENGTH = 127  # So that every value fits in int8
 _CHANCE_CANDIDATE_COUNT = 64  # For each query. Comparing them in full costs little beside the first pass.
+_WIDE_FRACTION = 0.006  # Of all subjects. With it, 99% of the matches of images of every quality pass.
 _MIN_SUBJECT_COUNT = 32  # Fewer give no reliable spread of scores.
 _TILE_ROWS = 512  # A tile of scores stays in the CPU cache.
 
-# (queries, targets, threshold) -> the indices of the query and the target of each pair whose score exceeds it
-type CandidateFinder = Callable[[np.ndarray, np.ndarray, int], tuple[np.ndarray, np.ndarray]]
+# (queries, targets, each query's threshold) -> the indices of the query and the target of each pair above it
+type CandidateFinder = Callable[[np.ndarray, np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -56,14 +57,20 @@ class Sketcher:
             folded[:, : columns.shape[1]] += columns
         return np.rint(_SKETCH_LENGTH * l2_normalize(folded)).astype(np.int8)
 
-    def compute_threshold(self, subject_count: int) -> int:
-        """Return the score that _CHANCE_CANDIDATE_COUNT of `subject_count` subjects exceed. A small run passes all."""
+    def compute_thresholds(self, subject_count: int, is_wide: np.ndarray) -> np.ndarray:
+        """Return for each query the score that a candidate must exceed. A small run passes all subjects.
+
+        Args:
+            is_wide: A mask of the queries for which a weak match counts too, and which therefore pass more subjects.
+        """
         if subject_count <= 2 * _CHANCE_CANDIDATE_COUNT:
-            return -2 * _SKETCH_LENGTH**2
-        return round(-NormalDist().inv_cdf(_CHANCE_CANDIDATE_COUNT / subject_count) * self.score_std)
+            return np.full(len(is_wide), -np.inf, np.float32)
+        fraction = _CHANCE_CANDIDATE_COUNT / subject_count
+        narrow, wide = (-NormalDist().inv_cdf(value) for value in (fraction, max(fraction, _WIDE_FRACTION)))
+        return np.rint(np.where(is_wide, wide, narrow) * self.score_std).astype(np.float32)
 
 
-def find_candidates(queries: np.ndarray, targets: np.ndarray, threshold: int) -> tuple[np.ndarray, np.ndarray]:
+def find_candidates(queries: np.ndarray, targets: np.ndarray, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The CandidateFinder of a CPU."""
     pairs = [np.zeros((2, 0), np.int64)]
     target_tiles = [
@@ -71,8 +78,9 @@ def find_candidates(queries: np.ndarray, targets: np.ndarray, threshold: int) ->
     ]
     for query_start in range(0, len(queries), _TILE_ROWS):
         query_tile = queries[query_start : query_start + _TILE_ROWS].astype(np.float32)
+        tile_thresholds = thresholds[query_start : query_start + _TILE_ROWS, None]
         for target_start, target_tile in target_tiles:
-            positions = np.flatnonzero(query_tile @ target_tile.T > threshold)
+            positions = np.flatnonzero(query_tile @ target_tile.T > tile_thresholds)
             rows, columns = np.divmod(positions, len(target_tile))
             pairs.append(np.stack([query_start + rows, target_start + columns]))
     query_indices, target_indices = np.hstack(pairs)

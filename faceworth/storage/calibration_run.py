@@ -19,6 +19,8 @@ from faceworth.storage.legacy_gallery import convert_legacy_gallery
 from faceworth.storage.prefetch import prefetch
 from faceworth.storage.work_directory import WorkFile, open_retained_files
 
+NO_PROBE_MESSAGE = "no probe has a reference, here or in --calibration; check --subject and NAME=INPUT"
+
 _FIRST_SHARDED_FORMAT = 3
 
 
@@ -47,7 +49,7 @@ class CalibrationRun:
                 raise FaceworthError(f"the labels in {self._directory} use --{option} {value}; pass the same value")
 
     def validate_subjects(self, job: Job, subjects: pa.Table) -> None:
-        """Raise FaceworthError if references would be selected for this run's subjects, under another data set name."""
+        """Raise FaceworthError if no probe has a reference, or if this run's subjects have another data set name."""
         earlier = self._read_subjects()
         datasets = earlier["dataset"].unique().to_pylist()
         for source in job.inputs:
@@ -58,6 +60,11 @@ class CalibrationRun:
                         f"most subjects of {source.dataset} have the names of those of {dataset} in {self._directory}. "
                         f"If they are the same people, write {dataset}=INPUT; if not, name their references"
                     )
+        is_known = np.isin(subjects["subject_key"], earlier["subject_key"])
+        has_reference = is_known | np.asarray(pc.or_(subjects["is_reference"], subjects["is_candidate"]))
+        has_probe = np.asarray(pc.greater(subjects["image_count"], subjects["usable_reference_count"]))
+        if not (has_reference & has_probe).any():
+            raise FaceworthError(NO_PROBE_MESSAGE)
 
     def copy_gallery(self, target: GalleryStore, dimensions: Mapping[str, int]) -> None:
         """Give `target` this run's gallery. Its shards are linked or copied by the file system, not loaded."""

@@ -12,7 +12,7 @@ from faceworth.schemas.job import Partition
 from faceworth.schemas.stages import EmbeddedRun, ResolvedRun
 from faceworth.scoring.identity import find_checkable_images
 from faceworth.scoring.image_rows import ImageRows
-from faceworth.scoring.matching import SEARCH_THRESHOLD, compute_centroids
+from faceworth.scoring.matching import MIN_SEARCH_CONDITION, SEARCH_THRESHOLD, WIDE_SEARCH_THRESHOLD, compute_centroids
 from faceworth.storage.gallery import GalleryTable, ShardKind
 from faceworth.storage.progress import Stage
 from faceworth.storage.work_directory import WorkFile
@@ -56,11 +56,14 @@ def _resolve_range(partition: Partition, run: EmbeddedRun, files: RangeFiles) ->
     columns = {field.name: getattr(checks, field.name) for field in fields(checks)} | {"original_row": original_rows}
     files.work_directory.write_table(WorkFile.IDENTITY_CHECKS, pa.table(columns), partition.name)
 
-    centroids = compute_centroids(images, is_checked & ~checks.is_outlier & ~checks.is_unrecognized, model)
+    is_searchable = is_checked & (model.expectation.predict_conditions(images.table) > MIN_SEARCH_CONDITION)
+    centroids = compute_centroids(images, is_searchable & ~checks.is_outlier & ~checks.is_unrecognized, model)
     files.gallery.write_shard(ShardKind.CENTROIDS, files.get_shard_index(partition.name), centroids)
     is_doubtful = (checks.nearest_similarity < SEARCH_THRESHOLD) | checks.is_outlier
-    rows = np.flatnonzero(is_doubtful & ~images.get_mask("is_inherited"))
-    outliers = pa.table({"row_index": rows, "subject_key": images.table["subject_key"].take(rows)})
+    rows = np.flatnonzero(is_doubtful & is_searchable & ~images.get_mask("is_inherited"))
+    is_wide = (checks.nearest_similarity < WIDE_SEARCH_THRESHOLD) | checks.is_outlier
+    subject_keys = images.get_values("subject_key")
+    outliers = pa.table({"row_index": rows, "subject_key": subject_keys[rows], "is_wide": is_wide[rows]})
     segments = {0: ImageRows(outliers, images.embeddings[rows]).to_table()}
     files.work_directory.write_segments(WorkFile.OUTLIERS, partition.name, segments, 1)
     return ResolvedRange(partition.name, len(centroids), len(rows))

@@ -20,6 +20,7 @@ from faceworth.scoring.image_rows import ImageRows
 from faceworth.scoring.mean_scores import Pools
 from faceworth.scoring.moments import ScoreStatistics
 from faceworth.scoring.utility import compute_calibration
+from faceworth.storage.calibration_run import NO_PROBE_MESSAGE
 from faceworth.storage.labels import format_part_file_name, read_run
 from faceworth.storage.progress import Stage
 from faceworth.storage.publishing import get_staging_directory
@@ -152,7 +153,7 @@ def calibrate_run(run: GalleryRun, statistics: Iterable[RangeStatistics]) -> Cal
         calibration = {name: compute_calibration(name, unflagged[name]) for name in names}
         return CalibratedRun(run.plan, run.dimensions, calibration)
     if not any(total.mated.count for total in totals.values()):
-        raise FaceworthError("no probe has a reference, here or in --calibration; check --subject and NAME=INPUT")
+        raise FaceworthError(NO_PROBE_MESSAGE)
     inherited = read_run(directory).calibration
     _validate_separation(run.job, totals, inherited)
     return CalibratedRun(run.plan, run.dimensions, {name: inherited[name] for name in names})

@@ -19,10 +19,13 @@ def test_candidates_equal_those_of_integer_arithmetic(device, monkeypatch):
     queries, targets = (
         np.rint(127 * l2_normalize(random.normal(size=(count, 128)))).astype(np.int8) for count in (700, 900)
     )
-    expected = np.argwhere(queries.astype(np.int64) @ targets.astype(np.int64).T > 2049).tolist()
-    assert np.transpose(sketch_search.find_candidates_on_device(device, queries, targets, 2049)).tolist() == expected
-    assert sorted(np.transpose(find_candidates(queries, targets, 2049)).tolist()) == expected
-    assert len(sketch_search.find_candidates_on_device(device, queries[:0], targets, 0)[0]) == 0
+    thresholds = random.integers(2049, 3000, 700).astype(np.float32)  # float16 would round them.
+    expected = np.argwhere(queries.astype(np.int64) @ targets.astype(np.int64).T > thresholds[:, None]).tolist()
+    assert (
+        np.transpose(sketch_search.find_candidates_on_device(device, queries, targets, thresholds)).tolist() == expected
+    )
+    assert sorted(np.transpose(find_candidates(queries, targets, thresholds)).tolist()) == expected
+    assert len(sketch_search.find_candidates_on_device(device, queries[:0], targets, thresholds[:0])[0]) == 0
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -7,9 +7,9 @@ from faceworth.scoring.groups import find_first_members, reduce_pairs
 
 @pytest.mark.parametrize("subject_count", [1000, 2_000_000])
 def test_first_pass_finds_what_the_exhaustive_search_finds(subject_count):
-    result = compare_searches(1000, 2000, subject_count)
-    assert result["matches"] > 1000
-    assert result["recall"] >= 0.99
+    for comparison in compare_searches(1000, 2000, subject_count).values():
+        assert comparison.match_count > 1000
+        assert comparison.recall >= 0.99
 
 
 def test_chain_of_pairs_is_one_group():
