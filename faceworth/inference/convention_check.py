@@ -28,11 +28,10 @@ _PILOT_SUBJECTS = 6
 _PILOT_IMAGES_PER_SUBJECT = 3
 _MAX_PILOT_T_STATISTIC = -1  # Of the best other convention's gain
 _MIN_PILOT_MARGIN = _MIN_MARGIN / 2
-# From the eyebrows to the mouth of an aligned crop, and each channel's statistics there, as measured on LFW
+# From the eyebrows to the mouth of an aligned crop, and the channels' average statistics there, as measured on LFW
 _FACE_REGION = np.s_[:, 28:100, 24:88]
-_TYPICAL_MEAN = (160, 118, 93)
-_TYPICAL_STD = (42, 38, 35)
-_MAX_GREY_SPREAD = 3  # Levels between a pixel's channels, which compression can cause
+_TYPICAL_MEAN = 124
+_TYPICAL_STD = 38
 _MIN_STD = 1  # Grey levels. A uniform crop has no contrast to restore.
 
 
@@ -65,18 +64,15 @@ def load_unscaled_network(spec: ModelSpec) -> Network | None:
 
 
 def normalize_exposure(crops: np.ndarray) -> np.ndarray:
-    """Give each aligned crop a typical face's brightness, contrast and, unless it is grey, colour.
+    """Give each aligned crop a typical face's brightness and contrast.
 
-    Otherwise a wrong convention that happens to brighten, stretch or tint unusual photos would beat the right one.
-    Grey crops stay grey, because they are no evidence of the channel order.
+    Otherwise a wrong convention that happens to brighten or stretch unusual photos would beat the right one. All
+    channels are changed alike, because their differences are the evidence of the channel order.
     """
     faces = crops[_FACE_REGION]
-    mean = faces.mean(axis=(1, 2), keepdims=True)
-    std = np.maximum(faces.std(axis=(1, 2), keepdims=True), _MIN_STD)
-    is_grey = np.ptp(faces, axis=3, keepdims=True).mean(axis=(1, 2), keepdims=True) < _MAX_GREY_SPREAD
-    target_mean = np.where(is_grey, np.mean(_TYPICAL_MEAN), _TYPICAL_MEAN)
-    target_std = np.where(is_grey, np.mean(_TYPICAL_STD), _TYPICAL_STD)
-    return np.clip((crops - mean) / std * target_std + target_mean, 0, 255).astype(np.float32)
+    mean = faces.mean(axis=(1, 2, 3), keepdims=True)
+    std = np.maximum(faces.std(axis=(1, 2), keepdims=True).mean(axis=3, keepdims=True), _MIN_STD)
+    return np.clip((crops - mean) / std * _TYPICAL_STD + _TYPICAL_MEAN, 0, 255).astype(np.float32)
 
 
 def preprocess_crops(crops: np.ndarray, convention: Preprocessing) -> np.ndarray:
