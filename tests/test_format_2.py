@@ -63,7 +63,8 @@ def test_quality_model_gives_the_stored_qualities(directory):
     np.testing.assert_allclose(actual, expected, atol=0.01)
 
 
-def test_run_serves_as_a_calibration_and_knows_its_people(directory):
+def test_run_serves_as_a_calibration_and_knows_its_people(directory, monkeypatch):
+    monkeypatch.setattr("faceworth.scoring.matching._FALSE_DUPLICATE_PROBABILITY", 0.1)  # The toy comparator is weak.
     earlier = read_rows_by_id(directory / "labelled")
     subject = min(row["subject"] for row in earlier.values())
     (directory / "photos" / subject).rename(directory / "photos/renamed")

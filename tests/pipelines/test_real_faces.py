@@ -97,10 +97,10 @@ def test_yaw_follows_the_view(london):
     assert (np.diff(yaws) * np.sign(yaws[4]) > 15).all()
 
 
-def test_clean_data_has_at_most_five_flags(named_run):
+def test_clean_data_has_at_most_eight_flags(named_run):
     flagged = sum(bool(flags) for flags in get_column(read_rows_by_id(named_run[1]), "flags").values())
     print(named_run[0], "flagged", flagged)
-    assert flagged <= 5
+    assert flagged <= 8  # LFW has a published label error and a repeated photo.
 
 
 def plant_errors(samples, generator):
