@@ -14,6 +14,7 @@ from faceworth.scoring.portrait import find_profiles
 
 OUTLIER_THRESHOLD = 0.5  # Midway between a non-mated image and a mated one
 
+_FRACTION_WITHOUT_MEASURES = 0.4  # Of the expected similarity. Without a measure of quality, nothing excuses a profile.
 _MIN_RECOGNIZED_SIMILARITY = 0.6  # The images above it show which qualities the comparators can handle.
 _LOWEST_USUAL_QUANTILE = 0.02  # Of those images. Below it, too few images remain to learn from.
 _DECLINE_WIDTH = 1.5  # The expectation reaches 0 this far below that quantile, in units of its distance to the median.
@@ -100,7 +101,8 @@ class Expectation:
         """Return the similarity below which an image is nearer to a stranger's, and too low to be chance."""
         tolerances = np.where(find_profiles(images), self.profile_tolerance, self.tolerance)
         tolerances = tolerances + _UNRECOGNIZABLE_TOLERANCE * (1 - self.predict_conditions(images)) ** 2
-        thresholds = np.clip(expected - tolerances, -OUTLIER_THRESHOLD, OUTLIER_THRESHOLD * expected)
+        fraction = OUTLIER_THRESHOLD if self.curves else _FRACTION_WITHOUT_MEASURES
+        thresholds = np.clip(expected - tolerances, -OUTLIER_THRESHOLD, fraction * expected)
         lowest_confirming = np.minimum(expected, 1) - _MAX_CONFIRMING_SHORTFALL
         return np.where(
             mate_counts == 1, np.maximum(thresholds - _SINGLE_MATE_ALLOWANCE, lowest_confirming), thresholds
