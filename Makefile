@@ -6,7 +6,7 @@ FLINK := 2.0.2
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test flink test-flink lint bench bench-commands bench-host bench-ablations bench-scale bench-object-store \
-	bench-convention-check check-gpu pins
+	bench-convention-check bench-identity-errors bench-search check-gpu pins
 
 install: .venv/.installed
 
@@ -62,6 +62,12 @@ bench-ablations: install
 
 bench-convention-check: install
 	$(BIN)/python -m benchmarks.convention_check $(ARGS)
+
+bench-identity-errors: install
+	$(BIN)/python -m benchmarks.identity_errors $(ARGS)
+
+bench-search: install
+	$(BIN)/python -m benchmarks.search $(ARGS)
 
 check-gpu: install
 	PYTHON=$(BIN)/python benchmarks/check_gpu.sh $(ARGS)

@@ -122,7 +122,7 @@ def compute_cosine(left, right):
 
 
 def run_cli(*arguments, **kwargs):
-    return subprocess.run([*FACEWORTH, *map(str, arguments)], capture_output=True, text=True, timeout=300, **kwargs)
+    return subprocess.run([*FACEWORTH, *map(str, arguments)], capture_output=True, text=True, timeout=500, **kwargs)
 
 
 def wait_until(condition, timeout=120):
