@@ -22,8 +22,11 @@ DYNAMO_OPSETS = range(18, 24)
 
 
 class ConvolutionalNetwork(nn.Module):
-    def __init__(self):
+    """Opsets before 9 cannot express its upsampling."""
+
+    def __init__(self, upsamples):
         super().__init__()
+        self.upsample = nn.Sequential(nn.Upsample(scale_factor=2), nn.AvgPool2d(4)) if upsamples else nn.AvgPool2d(2)
         self.stem = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.PReLU(8), nn.MaxPool2d(3, 2, 1))
         self.branch = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1, groups=4), nn.ReLU6(), nn.GroupNorm(2, 4))
         self.head = nn.Linear(8 * 4 * 4, 32)
@@ -31,8 +34,9 @@ class ConvolutionalNetwork(nn.Module):
     def forward(self, images):
         left, right = self.stem(functional.pad(images, (1, 1, 1, 1), "reflect")).split(4, 1)
         features = torch.cat([left + self.branch(left), right * right.mean((2, 3), keepdim=True).sigmoid()], 1)
-        features = functional.avg_pool2d(functional.interpolate(features, (16, 16)), 4)
-        return functional.normalize(self.head(features.view(features.size(0), -1)))
+        features = self.upsample(features)
+        embeddings = self.head(features.view(features.size(0), -1))
+        return embeddings / embeddings.norm(2, 1, keepdim=True)
 
 
 class Transformer(nn.Module):
@@ -71,7 +75,7 @@ def list_exports():
 def export_graph(path, architecture, opset, uses_dynamo):
     """Return the graph, and torch's unit embeddings of CROPS."""
     torch.manual_seed(0)
-    network = ConvolutionalNetwork() if architecture == "convolutional" else Transformer(opset >= 14)
+    network = ConvolutionalNetwork(opset >= 9) if architecture == "convolutional" else Transformer(opset >= 14)
     network.eval().requires_grad_(False)
     pixels = torch.from_numpy(CROPS).permute(0, 3, 1, 2).contiguous() / 127.5 - 1
     options = {"external_data": False, "verbose": False} if uses_dynamo else {"dynamic_axes": {"x": [0]}}
