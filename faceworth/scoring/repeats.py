@@ -23,6 +23,7 @@ _MIN_EYE_DISTANCE = 8  # A smaller face has no detail to compare.
 _NEIGHBOR_COUNT = 2  # The most similar images that each is compared with. Chains link the other copies.
 _WINDOW_ROWS = 1024  # In a larger subject, only images that are near in one coordinate of the embedding are compared.
 _MIN_RELATIVE_SIZE = 0.9  # A face that is smaller than that part of the largest copy's has been reduced.
+_MIN_EDIT_DIFFERENCE = 0.3  # Of occlusion or expression. Re-encoding moves them by less.
 
 
 def find_identical_pairs(images: ImageRows, mask: np.ndarray, has_images: bool) -> np.ndarray:
@@ -69,7 +70,7 @@ def find_similar_pairs(images: ImageRows, mask: np.ndarray, comparator_count: in
 def select_originals(images: ImageRows, pairs: np.ndarray, file_sizes: np.ndarray) -> np.ndarray:
     """Return for each row the best copy of its photo: a reference, or else one with the largest face.
 
-    Among those, the fewest bystanders and then the largest file decide.
+    Among those, a face that is not painted over, the fewest bystanders and then the largest file decide.
     """
     groups = find_first_members(len(images), pairs)
     sizes = _measure_face_sizes(images, np.unique(pairs))
@@ -77,8 +78,19 @@ def select_originals(images: ImageRows, pairs: np.ndarray, file_sizes: np.ndarra
     np.maximum.at(largest, groups, sizes)
     is_reduced = sizes < _MIN_RELATIVE_SIZE * largest[groups]
     preferences = [~images.get_mask(name) for name in ("is_candidate", "is_reference", "is_inherited")]
-    order = np.lexsort((-file_sizes, np.nan_to_num(images.get_values("face_count")), is_reduced, *preferences, groups))
+    face_counts = np.nan_to_num(images.get_values("face_count"))
+    order = np.lexsort(
+        (-file_sizes, face_counts, _find_edited_copies(images, groups), is_reduced, *preferences, groups)
+    )
     return order[np.searchsorted(groups[order], groups)]
+
+
+def _find_edited_copies(images: ImageRows, groups: np.ndarray) -> np.ndarray:
+    """Return a mask of the copies with a clearly stronger occlusion or expression than another copy of their photo."""
+    values = np.fmax(images.get_values("occlusion"), images.get_values("expression"))
+    minima = np.full(len(images), np.inf)
+    np.fmin.at(minima, groups, values)
+    return values > minima[groups] + _MIN_EDIT_DIFFERENCE
 
 
 def _measure_face_sizes(images: ImageRows, rows: np.ndarray) -> np.ndarray:

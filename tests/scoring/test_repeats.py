@@ -20,14 +20,17 @@ def test_near_copies_are_candidates_in_a_subject_of_any_size(image_count):
     assert pairs.tolist() == [[row, image_count - 10 + row] for row in range(10)]
 
 
-def test_original_is_a_reference_or_else_the_largest_face_or_else_the_largest_file():
+def test_original_is_a_reference_or_else_the_largest_unedited_face_or_else_the_largest_file():
     table = pa.table(
         {
-            "box": [[0, 0, 1, height] for height in (100, 50, 50, 100, 100, 99, 100)],
-            "is_reference": [False, True, False, False, False, False, False],
-            "face_count": [1] * 7,
+            "box": [[0, 0, 1, height] for height in (100, 50, 50, 100, 100, 99, 100, 100, 100)],
+            "is_reference": [False, True] + [False] * 7,
+            "face_count": [1] * 9,
+            "occlusion": [0.4] * 9,
+            "expression": [0.5] * 7 + [1.5, 0.5],
         }
     )
-    pairs = np.array([[0, 1], [2, 3], [4, 5]])
-    originals = select_originals(ImageRows(table, np.zeros((7, 1))), pairs, file_sizes=np.array([9, 1, 9, 1, 1, 9, 1]))
-    assert originals.tolist() == [1, 1, 3, 3, 5, 5, 6]
+    pairs = np.array([[0, 1], [2, 3], [4, 5], [7, 8]])
+    file_sizes = np.array([9, 1, 9, 1, 1, 9, 1, 9, 1])
+    originals = select_originals(ImageRows(table, np.zeros((9, 1))), pairs, file_sizes)
+    assert originals.tolist() == [1, 1, 3, 3, 5, 5, 6, 8, 8]
