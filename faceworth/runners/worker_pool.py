@@ -6,6 +6,8 @@ workers are threads of one process, so the models load once however many slots a
 
 import argparse
 import logging
+import threading
+from functools import cache
 
 import grpc
 from apache_beam.io.filesystems import FileSystems
@@ -15,10 +17,12 @@ from apache_beam.runners.worker.worker_pool_main import BeamFnExternalWorkerPool
 from apache_beam.utils.thread_pool_executor import shared_unbounded_instance
 
 DEFAULT_ADDRESS = "localhost:50000"
+_WORKER_THREAD_PREFIXES = ("run_worker_", "read_grpc_client_inputs")  # The names that Beam gives these threads
 
 
 def start_worker_pool(address: str) -> tuple[grpc.Server, int]:
     """Return the running server and its port."""
+    _suppress_disconnection_tracebacks()
     server = grpc.server(shared_unbounded_instance(), options=[("grpc.http2.max_ping_strikes", 0)])
     beam_fn_api_pb2_grpc.add_BeamFnExternalWorkerPoolServicer_to_server(
         BeamFnExternalWorkerPoolServicer(data_buffer_time_limit_ms=0), server
@@ -26,6 +30,23 @@ def start_worker_pool(address: str) -> tuple[grpc.Server, int]:
     port = server.add_insecure_port(address)
     server.start()
     return server, port
+
+
+@cache
+def _suppress_disconnection_tracebacks() -> None:
+    """Keep the workers' threads from printing a traceback when the runner closes their streams.
+
+    Flink closes an idle worker's data and control streams in any order. If the data stream is first, Beam's threads
+    end with an RpcError although no work has failed. The runner itself reports a stream that breaks during a bundle.
+    """
+    previous_hook = threading.excepthook
+
+    def report_exception(arguments: threading.ExceptHookArgs) -> None:
+        is_worker_thread = arguments.thread is not None and arguments.thread.name.startswith(_WORKER_THREAD_PREFIXES)
+        if not (is_worker_thread and isinstance(arguments.exc_value, grpc.RpcError)):
+            previous_hook(arguments)
+
+    threading.excepthook = report_exception
 
 
 def main() -> None:
