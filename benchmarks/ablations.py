@@ -17,7 +17,7 @@ from faceworth.inference.batches import ImageBatch
 from faceworth.inference.hardware import get_cpu_count, list_gpus
 from faceworth.inference.loader import ImageLoader
 from faceworth.inference.search import CANVAS_SIDE, ImageTask
-from faceworth.inference.weights import compute_sha256
+from faceworth.models.weights import compute_sha256
 from faceworth.readers.images import read_images
 from faceworth.schemas.job import InferenceConfig, ModelSpec
 
@@ -77,7 +77,7 @@ def measure_cpu(specs: list[ModelSpec], directory: Path) -> None:
 def measure_gpu(specs: list[ModelSpec], directory: Path) -> None:
     import torch
 
-    from faceworth.inference.gpu_loading import BATCH_SIZE, GpuLoader, GpuMode
+    from faceworth.inference.gpu.loading import BATCH_SIZE, GpuLoader, GpuMode
 
     tasks = [ImageTask(str(path)) for path in write_images(directory / "images", BATCH_SIZE).rglob("*.jpg")]
     pixels = torch.empty(BATCH_SIZE << 18, dtype=torch.uint8, pin_memory=True).numpy()

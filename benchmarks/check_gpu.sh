@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 export PYTHONUNBUFFERED=1 PYTHONFAULTHANDLER=1
 # Named one by one, because other test files import OpenVINO, which a GPU machine need not have.
-cuda_tests=(tests/inference/{test_gpu_loading,test_sketch_search,backends/test_kernels,backends/test_torch_conversion}.py)
+cuda_tests=(tests/inference/{gpu/test_loading,gpu/test_sketch_search,backends/test_kernels,backends/test_torch_conversion}.py)
 
 # usage: run_python SECONDS ARGUMENT... On a timeout, SIGABRT makes Python print each thread's stack to the log.
 run_python() {

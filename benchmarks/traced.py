@@ -80,7 +80,7 @@ def stub_gpu() -> None:
         return [SimpleNamespace(embedder=embedder, max_rows=256, max_bytes=256 << 20, embed_batches=embed_batches)]
 
     hardware.list_gpus = engine.require_gpus = lambda: ["stub"]
-    sys.modules["faceworth.inference.gpu_loading"] = SimpleNamespace(load_gpus=load_gpus, release_gpu_memory=int)
+    sys.modules["faceworth.inference.gpu.loading"] = SimpleNamespace(load_gpus=load_gpus, release_gpu_memory=int)
 
 
 def run_pipeline(arguments: Sequence[str], uses_worker_pool: bool) -> None:

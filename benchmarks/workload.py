@@ -37,7 +37,7 @@ SMALL_MODELS = Models(
 def write_default_size_models(directory: Path) -> Models:
     import torch
 
-    from faceworth.inference.checkpoints import load_state_dict
+    from faceworth.models.checkpoints import load_state_dict
 
     # In torch's current format, which the peer's torch.load accepts
     torch.save(load_state_dict(str(SMALL_MODELS.facenet)), directory / "facenet.pt")

@@ -144,4 +144,4 @@ def torch_cpu_as_gpu(monkeypatch):
     """Run the GPU's code path, with its decoding processes, on two devices that are torch's CPU."""
     for name in ("hardware.list_gpus", "engine.require_gpus"):
         monkeypatch.setattr(f"faceworth.inference.{name}", lambda: ["cpu", "cpu"])
-    monkeypatch.setattr("faceworth.inference.gpu_loading.BATCH_SIZE", 24)
+    monkeypatch.setattr("faceworth.inference.gpu.loading.BATCH_SIZE", 24)

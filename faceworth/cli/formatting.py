@@ -143,7 +143,7 @@ def _format_quantiles(run: Run, columns: list[str]) -> str:
     import pyarrow as pa  # `--help` imports no array library.
     import pyarrow.compute as pc
 
-    from faceworth.storage import parquet_files
+    from faceworth.filesystem import parquet_files
     from faceworth.storage.labels import list_label_files
 
     paths = list_label_files(run.options["out"])

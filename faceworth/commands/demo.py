@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from faceworth import filesystem
 from faceworth.commands.demo_data import write_demo_data
 from faceworth.commands.label import label
 from faceworth.imaging.degradations import DEGRADATIONS, SEVERITIES
 from faceworth.schemas.errors import FaceworthError, WeightsDownloadError
 from faceworth.schemas.options import PathLike
 from faceworth.schemas.run import Run
-from faceworth.storage import filesystem
 from faceworth.storage.labels import has_value, read_labels, read_run
 from faceworth.storage.ownership import lock_output_directory
 

@@ -6,9 +6,9 @@ from itertools import product
 
 from PIL import Image
 
+from faceworth import filesystem
 from faceworth.imaging.degradations import DEGRADATIONS, SEVERITIES, degrade_portrait
 from faceworth.imaging.sample_faces import load_sample_faces
-from faceworth.storage import filesystem
 
 
 def write_demo_data(directory: str) -> str:

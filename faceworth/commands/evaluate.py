@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 import pyarrow as pa
 
+from faceworth import filesystem
 from faceworth.evaluation.edc import Curve
 from faceworth.evaluation.external_scores import read_external_scores
 from faceworth.evaluation.image_ids import read_image_ids
@@ -18,7 +19,6 @@ from faceworth.inference.hardware import require_gpus
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import QUALITY_PREFIX
 from faceworth.schemas.options import Device, PathLike, validate_device, validate_seed
-from faceworth.storage import filesystem
 from faceworth.storage.labels import validate_split
 from faceworth.storage.run_reader import RunReader
 from faceworth.storage.write_guard import OutputKind, validate_output_file

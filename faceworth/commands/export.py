@@ -2,10 +2,10 @@
 
 from typing import get_args
 
+from faceworth import filesystem
+from faceworth.filesystem.csv_files import write_csv
 from faceworth.schemas.columns import SPLITS
 from faceworth.schemas.options import ExportFormat, PathLike, validate_choice
-from faceworth.storage import filesystem
-from faceworth.storage.csv_files import write_csv
 from faceworth.storage.labels import iter_labels, read_run
 from faceworth.storage.write_guard import OutputKind, validate_new_directory, validate_output_file
 

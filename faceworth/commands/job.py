@@ -7,17 +7,17 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from faceworth.inference.gpu_compatibility import validate_models_for_device
-from faceworth.inference.model_specs import requires_images, resolve_models
-from faceworth.inference.weights_staging import stage_weights
-from faceworth.readers.alignment import has_aligned_size
+from faceworth import filesystem
+from faceworth.inference.gpu.compatibility import validate_models_for_device
+from faceworth.models.specs import requires_images, resolve_models
+from faceworth.models.weights_staging import stage_weights
+from faceworth.planning.alignment import has_aligned_size
 from faceworth.readers.inputs import detect_inputs, read_manifest_columns
 from faceworth.readers.recordio import sample_records
 from faceworth.readers.reference_list import ReferenceList
 from faceworth.schemas.errors import FaceworthError, StorageError
 from faceworth.schemas.job import Input, Job
 from faceworth.schemas.options import Options, PathLike
-from faceworth.storage import filesystem
 from faceworth.storage.calibration_run import CalibrationRun
 from faceworth.storage.labels import find_run
 from faceworth.storage.ownership import lock_output_directory, validate_output_directory

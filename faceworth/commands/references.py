@@ -9,12 +9,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from faceworth import filesystem
 from faceworth.commands.label import label
+from faceworth.filesystem.csv_files import write_csv
+from faceworth.filesystem.directories import delete_directory
 from faceworth.report.contact_sheet import render_contact_sheets
 from faceworth.schemas.options import PathLike
-from faceworth.storage import filesystem
-from faceworth.storage.csv_files import write_csv
-from faceworth.storage.directories import delete_directory
 from faceworth.storage.embedding_store import copy_missing_shards
 from faceworth.storage.labels import find_run, has_value, iter_labels
 from faceworth.storage.ownership import write_owner

@@ -5,13 +5,13 @@ from functools import reduce
 from operator import add
 from typing import Any
 
+from faceworth import filesystem
 from faceworth.commands.evaluate import evaluate
 from faceworth.report.drawing import IMAGE_FORMATS
 from faceworth.report.html import Report
 from faceworth.report.label_scan import LabelScan, scan_labels
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.options import PathLike, validate_choice
-from faceworth.storage import filesystem
 from faceworth.storage.run_reader import RunReader
 from faceworth.storage.write_guard import OutputKind, validate_output_file
 

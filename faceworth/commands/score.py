@@ -6,7 +6,7 @@ from typing import Any
 from faceworth.commands.job import parse_options
 from faceworth.commands.label import run_job
 from faceworth.evaluation.training_digest import read_model_digest, write_scored_digest
-from faceworth.inference.quality_models import resolve_quality_models
+from faceworth.models.quality_models import resolve_quality_models
 from faceworth.schemas.options import Options, PathLike, parse_name_value_pairs
 from faceworth.schemas.run import Run
 from faceworth.storage.labels import read_run

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from faceworth import filesystem
 from faceworth.evaluation.qualities import Evaluator
 from faceworth.evaluation.results import Evaluation
 from faceworth.inference.hardware import require_gpus
-from faceworth.inference.model_files import hash_file
-from faceworth.inference.model_specs import resolve_comparator
-from faceworth.inference.quality_models import resolve_quality_models
+from faceworth.models.files import hash_file
+from faceworth.models.quality_models import resolve_quality_models
+from faceworth.models.specs import resolve_comparator
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import ModelSpec
 from faceworth.schemas.options import Device, PathLike, parse_name_value_pairs, validate_device, validate_seed
 from faceworth.schemas.run import Run
-from faceworth.storage import filesystem
 from faceworth.storage.run_reader import RunReader
 from faceworth.storage.write_guard import OutputKind, validate_output_file
 from faceworth.training.prediction import load_crop_function, load_quality_models

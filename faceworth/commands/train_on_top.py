@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from faceworth import filesystem
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.options import PathLike, validate_choice, validate_seed
 from faceworth.scoring.embeddings import has_embedding
-from faceworth.storage import filesystem
 from faceworth.storage.labels import find_variants, has_flag, has_value
 from faceworth.storage.run_reader import RunReader
 from faceworth.storage.write_guard import OutputKind, validate_output_file

@@ -4,14 +4,14 @@ from dataclasses import asdict
 
 import pyarrow as pa
 
+from faceworth import filesystem
 from faceworth.inference.hardware import get_cpu_count
-from faceworth.inference.planning import create_plan
+from faceworth.planning.plan import create_plan
 from faceworth.readers.directory_digests import has_only_directories, scan_directories
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job
 from faceworth.schemas.run import FORMAT_VERSION, Run
 from faceworth.schemas.stages import InputCounts
-from faceworth.storage import filesystem
 from faceworth.storage.labels import find_run
 from faceworth.storage.partitions import read_published_partitions
 

@@ -4,11 +4,11 @@ from dataclasses import asdict, fields
 
 import pyarrow as pa
 
+from faceworth import filesystem
 from faceworth.evaluation.edc import DISCARD_LIMIT, OPERATING_POINTS
 from faceworth.evaluation.results import Evaluation, PartialAuc
+from faceworth.filesystem.csv_files import write_csv
 from faceworth.schemas.errors import FaceworthError
-from faceworth.storage import filesystem
-from faceworth.storage.csv_files import write_csv
 from faceworth.storage.write_guard import OutputKind, validate_output_file
 
 _LATEX_SIGNATURE = "% Written by faceworth evaluate"  # The write guard overwrites only such a file.

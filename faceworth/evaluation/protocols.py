@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth import filesystem
 from faceworth.evaluation.image_ids import AMBIGUOUS, match_ids, read_image_ids
 from faceworth.evaluation.pair_lists import read_pair_list
 from faceworth.readers.pair_set import MATED_COLUMN, read_pair_set
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.options import PathLike
-from faceworth.storage import filesystem
 from faceworth.storage.run_reader import RunReader
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from faceworth import filesystem
 from faceworth.evaluation.id_tables import get_cells, has_image_extension, read_id_table
 from faceworth.evaluation.quality_columns import CIRCULAR_COLUMNS, list_quality_columns
 from faceworth.evaluation.training_digest import UNKNOWN_TRAINING_NOTE, TrainingDigest, read_scored_digest
@@ -15,7 +16,6 @@ from faceworth.readers.tables import TableBatch
 from faceworth.schemas.columns import MEASURES, normalize_column_name
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import QUALITY_PREFIX
-from faceworth.storage import filesystem
 from faceworth.storage.labels import iter_labels, read_run
 
 # In order of preference: beside a path, `id` and `name` may be a row number or a subject.

@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from faceworth.inference.quality_models import inspect_quality_model
+from faceworth import filesystem
+from faceworth.models.quality_models import inspect_quality_model
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.fingerprints import hash_keys
 from faceworth.schemas.job import ModelSpec
-from faceworth.storage import filesystem
 
 METADATA_KEY = "training_subjects"  # In a model's ONNX metadata
 NO_KEY = 0

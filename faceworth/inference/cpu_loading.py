@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from faceworth.inference.backends.ncnn_network import load_ncnn_network
-from faceworth.inference.backends.network import Network, summarize_error
 from faceworth.inference.backends.openvino_network import load_openvino_network
 from faceworth.inference.embedder import FaceEmbedder, load_embedder
 from faceworth.inference.hardware import get_cpu_count
 from faceworth.inference.int8_samples import crop_calibration_faces
+from faceworth.models.network import Network, summarize_error
 from faceworth.schemas.job import InferenceConfig, ModelSpec, NumberFormat
 
 _logger = logging.getLogger(__name__)
@@ -44,8 +44,8 @@ def load_cpu_network(spec: ModelSpec, precision: NumberFormat, side: int = 0) ->
     try:
         return load_openvino_network(spec, precision, side, partial(crop_calibration_faces, spec))
     except RuntimeError as error:
-        from faceworth.inference.backends.onnx_graph import load_graph
-        from faceworth.inference.backends.onnxruntime_network import load_onnxruntime_network
+        from faceworth.models.onnx_graph import load_graph
+        from faceworth.models.onnxruntime_network import load_onnxruntime_network
 
         network, cause = load_onnxruntime_network(load_graph(spec), side), str(error).strip().splitlines()[-1]
         _logger.warning("%s runs on onnxruntime in float32, which is slower; OpenVINO reports: %s", spec.name, cause)

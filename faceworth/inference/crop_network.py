@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from faceworth.inference.backends.network import summarize_error
-from faceworth.inference.gpu_compatibility import validate_gpu_compatibility
+from faceworth.inference.gpu.compatibility import validate_gpu_compatibility
 from faceworth.inference.hardware import select_gpus
-from faceworth.inference.weights_staging import fetch_staged_weights
+from faceworth.models.network import summarize_error
+from faceworth.models.weights_staging import fetch_staged_weights
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import ModelSpec
 from faceworth.schemas.options import Device
@@ -35,8 +35,8 @@ def load_crop_network(spec: ModelSpec, device: Device) -> CropNetwork:
 def _load_gpu_network(spec: ModelSpec, gpu: str) -> CropNetwork:
     import torch
 
-    from faceworth.inference.backends.onnx_graph import load_graph
     from faceworth.inference.backends.torch_network import load_torch_network
+    from faceworth.models.onnx_graph import load_graph
 
     def create_error(error: RuntimeError) -> FaceworthError:
         return FaceworthError(f"{spec.file_name} fails on {gpu} ({summarize_error(error)}); try --device cpu")

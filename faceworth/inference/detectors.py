@@ -10,8 +10,8 @@ from array_api_compat import array_namespace
 
 from faceworth.imaging.alignment import FACE_LENGTH
 from faceworth.imaging.arrays import Array, copy_to_host, select_indices
-from faceworth.inference.backends.network import Network
 from faceworth.inference.search import CANVAS_SIDE
+from faceworth.models.network import Network
 from faceworth.schemas.job import Runtime
 
 MIN_CONFIDENCE = 0.3  # Low, because poor faces are what a quality model must see.
@@ -82,7 +82,7 @@ class MtcnnDetector:
     def __init__(self, device: str, upload: Callable[[np.ndarray], Array]) -> None:
         from facenet_pytorch import ONet, PNet, RNet
 
-        from faceworth.inference.checkpoints import load_state_dict
+        from faceworth.models.checkpoints import load_state_dict
 
         self._device, self._upload = device, upload
         # The stages would load their own weights in a way that current torch rejects.

@@ -15,15 +15,15 @@ from functools import partial
 
 import numpy as np
 
-from faceworth.inference.backends.network import Network
-from faceworth.inference.batcher import Batcher
 from faceworth.inference.batches import FaceResults, ImageBatch, create_results, put_rows, take_rows
 from faceworth.inference.blas_limit import SharedBlasLimit
 from faceworth.inference.embedder import FaceEmbedder, load_embedder
+from faceworth.inference.gpu.batcher import Batcher
 from faceworth.inference.hardware import get_cpu_count, require_gpus
 from faceworth.inference.loader import ImageLoader, ImageReader, LoadedImages
 from faceworth.inference.search import ImageTask, create_follow_up
 from faceworth.inference.slots import Slot, start_process_slots
+from faceworth.models.network import Network
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import InferenceConfig, ModelSpec, Runtime
 
@@ -234,7 +234,7 @@ def _start_gpu_engine(
 ) -> EmbeddingEngine:
     gpus = require_gpus()
     slots = _start_gpu_slots(loader, len(gpus), resources)  # The processes start while the models load.
-    from faceworth.inference.gpu_loading import load_gpus
+    from faceworth.inference.gpu.loading import load_gpus
 
     devices = load_gpus(gpus, config, detector, comparators, [slot.pixels for slot in slots], resources)
     batcher = Batcher(devices)
@@ -246,8 +246,8 @@ def _start_gpu_engine(
 
 def detect_faces(detector: ModelSpec, tasks: Sequence[ImageTask], read_images: ImageReader) -> np.ndarray:
     """Return each task's face, or NaN. It is for a few images, and compiles nothing."""
-    from faceworth.inference.backends.onnx_graph import load_graph
-    from faceworth.inference.backends.onnxruntime_network import load_onnxruntime_network
+    from faceworth.models.onnx_graph import load_graph
+    from faceworth.models.onnxruntime_network import load_onnxruntime_network
 
     def load_network(spec: ModelSpec, side: int) -> Network:
         return load_onnxruntime_network(load_graph(spec), side)

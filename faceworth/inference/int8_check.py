@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from faceworth.inference.backends.network import Network
 from faceworth.inference.backends.openvino_runtime import openvino
-from faceworth.inference.cache import Arrays, load_cached_arrays
 from faceworth.inference.cpu_loading import load_cpu_network
 from faceworth.inference.int8_samples import crop_check_faces
 from faceworth.inference.serfiq import l2_normalize
+from faceworth.models.cache import Arrays, load_cached_arrays
+from faceworth.models.network import Network
 from faceworth.schemas.job import ModelSpec
 
 # In points of the utility score, for 99% of the probes

@@ -7,7 +7,7 @@ import numpy as np
 from array_api_compat import array_namespace
 
 from faceworth.imaging.arrays import Array
-from faceworth.inference.backends.network import LinearLayer
+from faceworth.models.network import LinearLayer
 from faceworth.schemas.options import SerFiq
 
 PASS_COUNT = 100

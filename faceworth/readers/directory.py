@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth import filesystem
+from faceworth.filesystem.directories import SkipCallback, walk_files
 from faceworth.readers.layouts import IMAGE_NAME_PATTERN, get_layout
 from faceworth.readers.number_lists import LANDMARK_COLUMNS
 from faceworth.readers.tables import read_batches
@@ -18,8 +20,6 @@ from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.fingerprints import hash_keys
 from faceworth.schemas.job import Input, PathRange
 from faceworth.schemas.skipped_files import SkippedFiles, SkipReason
-from faceworth.storage import filesystem
-from faceworth.storage.directories import SkipCallback, walk_files
 from faceworth.storage.write_guard import resolve_links
 
 _BATCH_FILES = 4096  # Enough to amortise each Arrow call, and few enough to detect a layout from the first batch

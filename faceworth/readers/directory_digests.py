@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 import xxhash
 from loky import ProcessPoolExecutor
 
+from faceworth import filesystem
+from faceworth.filesystem.directories import split_directory
 from faceworth.readers.directory import list_image_files, list_landmark_paths, select_samples
 from faceworth.schemas.fingerprints import compute_digest, compute_fingerprint
 from faceworth.schemas.job import Input, Job, PathRange
 from faceworth.schemas.skipped_files import SkippedFiles
-from faceworth.storage import filesystem
-from faceworth.storage.directories import split_directory
 
 _MAX_PROCESSES = 8  # Each imports Arrow, which takes as long as walking 50,000 files.
 

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth.filesystem.csv_files import ESCAPED_FORMULA_PATTERN
 from faceworth.readers.samples import NO_SUBJECT_LABELS
 from faceworth.readers.tables import TableBatch
 from faceworth.schemas.columns import create_labels_schema, normalize_column_name
 from faceworth.schemas.job import Input
 from faceworth.schemas.skipped_files import SkippedFiles, SkipReason
-from faceworth.storage.csv_files import ESCAPED_FORMULA_PATTERN
 
 EXPORT_LAYOUT = "export"  # Of an Input that consists of those rows of an export that have its `dataset`
 EXPORT_NOTE = (

@@ -12,10 +12,10 @@ from typing import IO
 import pyarrow as pa
 from filelock import FileLock
 
+from faceworth import filesystem
 from faceworth.readers.images import is_gzip_archive, is_parquet_file, parse_archive_uri, read_images
 from faceworth.readers.parquet_images import read_embedded_images, read_image_column
 from faceworth.schemas.fingerprints import compute_fingerprint
-from faceworth.storage import filesystem
 
 
 class ExtractionCache:

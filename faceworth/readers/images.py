@@ -10,14 +10,14 @@ from itertools import groupby
 from indexed_gzip import IndexedGzipFile
 from more_itertools import constrained_batches
 
+from faceworth import filesystem
+from faceworth.filesystem.retry import PERMANENT_ERRORS, call_with_retry
 from faceworth.readers.pair_set import parse_pickled_string
 from faceworth.readers.parquet_images import read_embedded_images
 from faceworth.readers.recordio import parse_record
 from faceworth.readers.zip_archive import parse_zip_member
 from faceworth.schemas.errors import AccessDeniedError, CorruptRecordError
 from faceworth.schemas.limits import FILE_TOO_LARGE, MAX_IMAGE_BYTES
-from faceworth.storage import filesystem
-from faceworth.storage.retry import PERMANENT_ERRORS, call_with_retry
 
 parse_archive_uri = re.compile(r"(?is)(.+\.(?:rec|tar|tar\.gz|tgz|zip|bin|parquet))#(\d+):(\d+)").fullmatch
 # Whether a 112 x 112 image at this URI is an aligned crop

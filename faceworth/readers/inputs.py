@@ -9,6 +9,8 @@ from dataclasses import replace
 
 from braceexpand import braceexpand
 
+from faceworth import filesystem
+from faceworth.filesystem.directories import walk_files
 from faceworth.readers import recordio
 from faceworth.readers.directory import create_skip_counter, list_image_files, select_samples
 from faceworth.readers.enclosing_directory import can_strip_enclosing_directory
@@ -23,8 +25,6 @@ from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Input, InputSplit, Job, PathRange
 from faceworth.schemas.options import Options, parse_name_value_pairs
 from faceworth.schemas.skipped_files import SkippedFiles, SkipReason
-from faceworth.storage import filesystem
-from faceworth.storage.directories import walk_files
 
 _SHARD_RANGE = re.compile(r"\{\d+\.\.\d+\}")
 _match_parquet_suffix = re.compile(r"(?i)\.parquet$").search

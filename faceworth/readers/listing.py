@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
+from faceworth.filesystem.directories import split_directory
 from faceworth.readers.directory import PublishedBoxes, list_image_files, select_samples
 from faceworth.readers.manifest import list_manifest
 from faceworth.readers.pair_set import read_pair_set
@@ -14,7 +15,6 @@ from faceworth.readers.samples import add_sample_keys
 from faceworth.readers.webdataset import list_shard
 from faceworth.schemas.job import Input, InputSplit, Job, PathRange
 from faceworth.schemas.skipped_files import SkippedFiles
-from faceworth.storage.directories import split_directory
 
 
 def get_path_ranges(split: InputSplit) -> list[PathRange]:

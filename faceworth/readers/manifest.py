@@ -9,6 +9,7 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth import filesystem
 from faceworth.readers import exported_labels, manifest_columns
 from faceworth.readers.image_list import infer_list_header, match_list_suffix
 from faceworth.readers.number_lists import RowErrors, parse_embeddings, parse_points
@@ -18,7 +19,6 @@ from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import InputSplit, Job
 from faceworth.schemas.options import Options
 from faceworth.schemas.skipped_files import SkippedFiles
-from faceworth.storage import filesystem
 
 _MAX_NAMED_COLUMNS = 5  # An embedding may have a column for each dimension.
 

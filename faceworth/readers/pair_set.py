@@ -11,11 +11,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from faceworth import filesystem
 from faceworth.schemas.columns import EXTRA_PREFIX
 from faceworth.schemas.errors import CorruptRecordError, FaceworthError
 from faceworth.schemas.fingerprints import compute_digest
 from faceworth.scoring.groups import find_first_members
-from faceworth.storage import filesystem
 
 MATED_COLUMN = "pair_is_mated"  # Passes through to the labels, so that an evaluation needs only the run
 

@@ -7,9 +7,9 @@ from functools import lru_cache, partial
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from faceworth import filesystem
 from faceworth.schemas.columns import normalize_column_name
 from faceworth.schemas.errors import FaceworthError
-from faceworth.storage import filesystem
 
 _BINARY_NAMES = ("image", "img", "image_bytes", "bytes", "jpg", "jpeg", "png", "webp")
 _MAX_ROW_GROUP_BYTES = 1 << 30  # A row group is read at once.

@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from faceworth import filesystem
 from faceworth.readers.tables import BATCH_ROWS
 from faceworth.schemas.errors import CorruptRecordError, FaceworthError
 from faceworth.schemas.limits import MAX_IMAGE_BYTES
 from faceworth.schemas.skipped_files import SkippedFiles, SkipReason
-from faceworth.storage import filesystem
 
 RECORDS_PER_SPLIT = 1 << 18
 _SAMPLED_RECORD_COUNT = 48

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from faceworth import filesystem
+from faceworth.filesystem.csv_files import ESCAPED_FORMULA_PATTERN
+from faceworth.filesystem.directories import find_spelling
+from faceworth.filesystem.prefetch import prefetch
 from faceworth.readers.layouts import get_layout
 from faceworth.readers.tables import read_batches
 from faceworth.schemas.columns import normalize_text
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job
-from faceworth.storage import filesystem
-from faceworth.storage.csv_files import ESCAPED_FORMULA_PATTERN
-from faceworth.storage.directories import find_spelling
-from faceworth.storage.prefetch import prefetch
 from faceworth.storage.write_guard import resolve_links
 
 _IMAGE_COLUMNS = ("sample_id", "uri", "path", "file", "filename", "file_name", "image", "template_image", "reference")

@@ -15,13 +15,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from faceworth import filesystem
+from faceworth.filesystem.prefetch import prefetch
 from faceworth.readers.directory_digests import has_only_directories, sum_file_hashes
 from faceworth.schemas.columns import EXTRA_PREFIX
 from faceworth.schemas.job import Job, Partition
 from faceworth.schemas.skipped_files import SkippedFiles
-from faceworth.storage import filesystem
 from faceworth.storage.partitions import DIMENSION_PREFIX
-from faceworth.storage.prefetch import prefetch
 from faceworth.storage.work_directory import WorkDirectory, WorkFile, open_work_directory
 
 MISSING_FILE = "no such file"

@@ -7,6 +7,7 @@ import shlex
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth import filesystem
 from faceworth.readers.layouts import is_image_name, is_split_name
 from faceworth.readers.manifest import read_first_rows, resolve_uri
 from faceworth.readers.manifest_shards import find_dataset_directories
@@ -15,7 +16,6 @@ from faceworth.readers.tables import TableBatch
 from faceworth.schemas.errors import FaceworthError, StorageError
 from faceworth.schemas.job import Input, Job
 from faceworth.schemas.options import Options
-from faceworth.storage import filesystem
 
 _GENERIC_NAMES = frozenset({"data", "dataset", "faces", "images", "img", "imgs", "photos"})
 # A table of attributes, such as the expression, has fewer values than there are directories, and a list in which some

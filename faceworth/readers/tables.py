@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from faceworth import filesystem
 from faceworth.readers.formats import reject_unsupported_format
 from faceworth.readers.parquet_images import find_image_column, list_embedded_images
 from faceworth.schemas.columns import normalize_column_name
 from faceworth.schemas.errors import FaceworthError
-from faceworth.storage import filesystem
 
 type HeaderPredicate = Callable[[set[str]], object]  # Receives normalised column names
 type HeaderInference = Callable[[str], tuple[str, list[str]] | None]  # The first line -> the delimiter and the header

@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from faceworth import filesystem
+from faceworth.filesystem.directories import is_hidden
 from faceworth.readers.enclosing_directory import find_enclosing_directory
 from faceworth.readers.layouts import is_image_name
 from faceworth.readers.manifest_columns import find_subject_name
@@ -23,8 +25,6 @@ from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Input
 from faceworth.schemas.options import Options
 from faceworth.schemas.skipped_files import SkippedFiles, SkipReason
-from faceworth.storage import filesystem
-from faceworth.storage.directories import is_hidden
 
 match_tar_suffix = re.compile(r"(?i)\.(?:tar|tar\.gz|tgz)$").search
 _CLASS_FIELD_NAMES = ("label", "class", "class_id", "cls")  # They may name a subject, or any other class.

@@ -7,14 +7,14 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from faceworth import filesystem
+from faceworth.filesystem.directories import is_hidden
 from faceworth.readers.enclosing_directory import find_enclosing_directory
 from faceworth.readers.layouts import is_image_name
 from faceworth.schemas.errors import CorruptRecordError, FaceworthError
 from faceworth.schemas.job import Input
 from faceworth.schemas.limits import FILE_TOO_LARGE, MAX_IMAGE_BYTES
 from faceworth.schemas.skipped_files import SkippedFiles, SkipReason
-from faceworth.storage import filesystem
-from faceworth.storage.directories import is_hidden
 
 _LOCAL_HEADER = struct.Struct("<4s2xHH4xII4xHH")
 _HEADER_SIGNATURE = b"PK\3\4"

@@ -13,11 +13,11 @@ import pyarrow as pa
 
 from faceworth.evaluation.edc import rank_qualities
 from faceworth.evaluation.results import Evaluation
+from faceworth.readers.crops import encode_crop, read_crops
 from faceworth.report.label_files import read_rows
 from faceworth.schemas.columns import BANDS
 from faceworth.storage.labels import has_value
 from faceworth.storage.run_reader import RunReader
-from faceworth.training.crops import encode_crop, read_crops
 
 _EXAMPLE_COUNT = 8  # One row of the report
 

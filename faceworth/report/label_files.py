@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from faceworth.storage import parquet_files
+from faceworth.filesystem import parquet_files
 from faceworth.storage.labels import list_part_files
 from faceworth.storage.run_reader import RunReader
 from faceworth.storage.work_directory import WorkDirectory, get_work_directory

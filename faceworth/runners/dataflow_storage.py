@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import islice
 
+from faceworth import filesystem
 from faceworth.readers.inputs import list_shards
 from faceworth.readers.listing import SampleLister
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import InputSplit, Job, PathRange
 from faceworth.schemas.options import Options
-from faceworth.storage import filesystem
 
 _IMAGE_REMEDY = "pass -- --sdk_container_image=IMAGE, with a worker image (docker/Dockerfile) whose environment has"
 

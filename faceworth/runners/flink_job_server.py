@@ -15,7 +15,7 @@ import grpc
 from apache_beam.utils.subprocess_server import pick_port
 from filelock import FileLock
 
-from faceworth.inference.cache import get_cache_directory
+from faceworth.models.cache import get_cache_directory
 from faceworth.schemas.errors import FaceworthError
 
 _logger = logging.getLogger(__name__)

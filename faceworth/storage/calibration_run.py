@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth import filesystem
+from faceworth.filesystem.prefetch import prefetch
 from faceworth.schemas.errors import CorruptFileError, FaceworthError
 from faceworth.schemas.fingerprints import hash_keys
 from faceworth.schemas.job import Job
 from faceworth.schemas.run import Run
-from faceworth.storage import filesystem
 from faceworth.storage.gallery import GalleryStore, GalleryTable
 from faceworth.storage.labels import read_run
 from faceworth.storage.legacy_gallery import convert_legacy_gallery
-from faceworth.storage.prefetch import prefetch
 from faceworth.storage.work_directory import WorkFile, open_retained_files
 
 NO_PROBE_MESSAGE = "no probe has a reference, here or in --calibration; check --subject and NAME=INPUT"

@@ -14,14 +14,15 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from faceworth import filesystem
+from faceworth.filesystem import parquet_files
+from faceworth.filesystem.directories import list_files
+from faceworth.filesystem.prefetch import prefetch
 from faceworth.schemas.columns import STORED_FACE_SCHEMA, STORED_QUALITIES, cast_to_schema
 from faceworth.schemas.errors import CorruptFileError, FaceworthError
 from faceworth.schemas.job import FACE_TABLE, OTHER_FACES_PREFIX, VARIANTS_PREFIX, Block, Partition, Runtime
 from faceworth.schemas.stages import Plan
 from faceworth.scoring.embeddings import has_embedding, split_by_comparator
-from faceworth.storage import filesystem, parquet_files
-from faceworth.storage.directories import list_files
-from faceworth.storage.prefetch import prefetch
 
 _match_shard = re.compile(
     rf"[^/]+-[^/]+/((?:{OTHER_FACES_PREFIX}|{VARIANTS_PREFIX})?[0-9a-f]{{24}})\.parquet"

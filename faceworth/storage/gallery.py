@@ -11,13 +11,13 @@ from functools import cached_property, partial
 import numpy as np
 import pyarrow as pa
 
+from faceworth.filesystem import parquet_files
+from faceworth.filesystem.prefetch import prefetch
 from faceworth.schemas.columns import REFERENCE_SCHEMA
 from faceworth.scoring.gallery import AnchorMoments, GalleryMoments
 from faceworth.scoring.identity import IdentityModel
 from faceworth.scoring.image_rows import ImageRows
 from faceworth.scoring.matching import Targets
-from faceworth.storage import parquet_files
-from faceworth.storage.prefetch import prefetch
 from faceworth.storage.work_directory import WorkDirectory, WorkFile
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth import filesystem
 from faceworth.schemas.columns import EMBEDDING_PREFIX, STORED_FACE_SCHEMA, cast_to_schema
 from faceworth.schemas.fingerprints import compute_fingerprint
 from faceworth.schemas.job import FACE_TABLE, Job, Partition
 from faceworth.scoring.embeddings import has_embedding, l2_normalize
-from faceworth.storage import filesystem
 from faceworth.storage.embedding_store import EmbeddingStore, create_dimension_error
 from faceworth.storage.labels import find_run
 from faceworth.storage.partitions import fingerprint_columns, write_samples

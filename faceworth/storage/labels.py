@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth import filesystem
+from faceworth.filesystem import parquet_files
+from faceworth.filesystem.directories import list_files
 from faceworth.schemas.columns import SPLITS
 from faceworth.schemas.errors import FaceworthError, NewerFormatError, StorageError
 from faceworth.schemas.options import PathLike, validate_choice
 from faceworth.schemas.run import FORMAT_VERSION, Calibration, Run
-from faceworth.storage import filesystem, parquet_files
-from faceworth.storage.directories import list_files
 
 STAGING_DIRECTORY = ".staging"
 

@@ -13,9 +13,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 import pyarrow as pa
 
+from faceworth import filesystem
+from faceworth.filesystem.prefetch import prefetch
 from faceworth.schemas.job import Job
-from faceworth.storage import filesystem, partitions
-from faceworth.storage.prefetch import prefetch
+from faceworth.storage import partitions
 from faceworth.storage.work_directory import WorkFile, open_work_directory
 
 

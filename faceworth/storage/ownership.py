@@ -7,9 +7,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from faceworth import filesystem
+from faceworth.filesystem.directories import walk_files
 from faceworth.schemas.errors import FaceworthError, JobCancelledError, NewerFormatError, StorageError
-from faceworth.storage import filesystem
-from faceworth.storage.directories import walk_files
 from faceworth.storage.labels import read_run
 from faceworth.storage.write_guard import OWNER_FILE, validate_outside_runs
 

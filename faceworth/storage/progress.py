@@ -10,12 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 
+from faceworth import filesystem
+from faceworth.filesystem.directories import walk_files
+from faceworth.filesystem.prefetch import prefetch
 from faceworth.schemas.errors import StorageError
 from faceworth.schemas.job import Job
-from faceworth.storage import filesystem
-from faceworth.storage.directories import walk_files
 from faceworth.storage.ownership import assert_owner
-from faceworth.storage.prefetch import prefetch
 
 
 class Stage(StrEnum):

@@ -7,10 +7,10 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
+from faceworth import filesystem
+from faceworth.filesystem.directories import delete_directory, list_files
 from faceworth.schemas.job import Job
 from faceworth.schemas.run import Run
-from faceworth.storage import filesystem
-from faceworth.storage.directories import delete_directory, list_files
 from faceworth.storage.labels import STAGING_DIRECTORY, find_run, list_part_files
 from faceworth.storage.ownership import assert_owner
 from faceworth.storage.work_directory import RETAINED_NAMES, get_work_directory

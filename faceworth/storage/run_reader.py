@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth import filesystem
+from faceworth.filesystem import parquet_files
 from faceworth.schemas.fingerprints import hash_keys
 from faceworth.schemas.options import PathLike
 from faceworth.schemas.run import Run
 from faceworth.scoring.label_columns import format_digests
-from faceworth.storage import filesystem, parquet_files
 from faceworth.storage.embedding_store import EmbeddingStore
 from faceworth.storage.labels import iter_labels, list_label_files, list_part_files, read_run
 from faceworth.storage.work_directory import WorkDirectory, get_work_directory, open_retained_files

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from faceworth import filesystem
 from faceworth.scoring.embeddings import has_embedding, split_by_comparator
 from faceworth.scoring.image_rows import ImageRows
-from faceworth.storage import filesystem
 
 _SCORES_PER_ROW_GROUP = 1 << 20
 _ID_COLUMNS = ("dataset", "sample_id", "reference_dataset", "reference_id")

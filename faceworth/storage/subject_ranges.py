@@ -11,13 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from faceworth.filesystem.prefetch import prefetch
 from faceworth.schemas.columns import MEASURES
 from faceworth.schemas.job import Partition
 from faceworth.schemas.stages import StageResult
 from faceworth.scoring.image_rows import ImageRows
 from faceworth.scoring.label_columns import name_quality_columns
 from faceworth.storage.embedding_store import open_embedding_store
-from faceworth.storage.prefetch import prefetch
 from faceworth.storage.work_directory import WorkFile, open_work_directory
 
 _SAMPLE_COLUMNS = ["key", "subject_key", "dataset", "sample_id", "uri", "change_token", "is_reference", "is_candidate"]

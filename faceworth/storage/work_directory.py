@@ -10,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from faceworth import filesystem
+from faceworth.filesystem import parquet_files
+from faceworth.filesystem.prefetch import prefetch
 from faceworth.schemas.errors import CorruptFileError, FaceworthError
 from faceworth.schemas.job import Job, Partition
 from faceworth.schemas.run import Run
-from faceworth.storage import filesystem, parquet_files
-from faceworth.storage.prefetch import prefetch
 
 # Part of the storage format
 PARTITIONS_FILE = "parts.json"

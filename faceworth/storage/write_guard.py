@@ -5,10 +5,10 @@ import posixpath
 import re
 from enum import Enum
 
+from faceworth import filesystem
+from faceworth.filesystem.directories import walk_files
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.run import Run
-from faceworth.storage import filesystem
-from faceworth.storage.directories import walk_files
 
 OWNER_FILE = ".faceworth"  # Marks an output directory, and contains the id of the only job that may publish in it
 _RUN_ENTRIES = (

@@ -8,10 +8,10 @@ import pyarrow as pa
 import torch
 from PIL import Image
 
+from faceworth.readers.crops import iter_training_rows, read_crops
 from faceworth.readers.extraction_cache import ExtractionCache
 from faceworth.schemas.options import PathLike
 from faceworth.scoring.utility import compute_band_indices
-from faceworth.training.crops import iter_training_rows, read_crops
 
 
 class FaceDataset(torch.utils.data.Dataset):

@@ -12,11 +12,11 @@ import pyarrow as pa
 from more_itertools import ichunked
 from tqdm.auto import tqdm
 
+from faceworth import filesystem
+from faceworth.filesystem.prefetch import prefetch
 from faceworth.inference.hardware import get_cpu_count
+from faceworth.readers.crops import encode_crop, read_crops
 from faceworth.schemas.columns import SPLITS
-from faceworth.storage import filesystem
-from faceworth.storage.prefetch import prefetch
-from faceworth.training.crops import encode_crop, read_crops
 
 _SAMPLES_PER_SHARD = 10_000
 _ROWS_PER_TASK = 64

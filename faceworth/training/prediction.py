@@ -10,14 +10,14 @@ from tqdm.auto import tqdm
 
 from faceworth.evaluation.sources import ModelScores
 from faceworth.evaluation.training_digest import UNKNOWN_TRAINING_NOTE, read_model_digest
+from faceworth.filesystem.prefetch import prefetch
 from faceworth.inference.crop_network import load_crop_network
 from faceworth.inference.hardware import get_cpu_count
-from faceworth.inference.quality_models import describe_quality_input, inspect_quality_model, resolve_quality_models
+from faceworth.models.quality_models import describe_quality_input, inspect_quality_model, resolve_quality_models
+from faceworth.readers.crops import read_crops
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import ModelSpec
 from faceworth.schemas.options import Device, PathLike
-from faceworth.storage.prefetch import prefetch
-from faceworth.training.crops import read_crops
 
 type CropFunction = Callable[[np.ndarray], np.ndarray]  # uint8 crops (rows, side, side, 3) -> (rows, outputs)
 

@@ -9,14 +9,14 @@ from onnx import TensorProto, helper
 from PIL import Image
 
 from faceworth.imaging.alignment import ALIGNED_SIDE
-from faceworth.inference.backends import onnx_edits
-from faceworth.inference.backends.onnx_graph import (
+from faceworth.models import onnx_edits
+from faceworth.models.onnx_graph import (
     apply_preprocessing,
     convert_model_errors,
     load_complete_comparator,
     run_on_noise,
 )
-from faceworth.inference.quality_models import TRAIN_PRODUCER_NAME
+from faceworth.models.quality_models import TRAIN_PRODUCER_NAME
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import ModelSpec
 from faceworth.training.ridge import LinearModel

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from faceworth.evaluation.training_digest import METADATA_KEY, TrainingDigest
-from faceworth.inference.model_files import hash_file
+from faceworth.models.files import hash_file
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import ModelSpec
 from faceworth.schemas.options import Device

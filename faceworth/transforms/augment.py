@@ -9,7 +9,7 @@ import pyarrow as pa
 from apache_beam.pvalue import AsList
 from apache_beam.utils.shared import Shared
 
-from faceworth.inference.planning import find_pending_blocks
+from faceworth.planning.plan import find_pending_blocks
 from faceworth.schemas.fingerprints import hash_keys
 from faceworth.schemas.job import VARIANTS_PREFIX, Partition
 from faceworth.schemas.stages import CalibratedRun, Plan, StoredRun

@@ -4,14 +4,14 @@ from functools import lru_cache
 
 import numpy as np
 
+from faceworth import filesystem
+from faceworth.filesystem.prefetch import prefetch
 from faceworth.inference.hardware import get_cpu_count
 from faceworth.schemas.job import Job
 from faceworth.scoring.image_rows import ImageRows
 from faceworth.scoring.portrait import find_profiles
 from faceworth.scoring.repeats import find_identical_pairs, find_similar_pairs, select_originals
-from faceworth.storage import filesystem
 from faceworth.storage.labels import has_value
-from faceworth.storage.prefetch import prefetch
 
 _MIN_SCORE_WITHOUT_PIXELS = 0.98  # Few separate shots reach it.
 _CACHED_CROP_COUNT = 1024  # The pairs are ordered by row, so an image is rarely decoded twice.
@@ -39,7 +39,7 @@ def _find_near_copies(job: Job, images: ImageRows, mask: np.ndarray) -> np.ndarr
     if len(pairs) == 0:
         return pairs
     from faceworth.imaging.near_copies import is_near_copy, select_thresholds  # Imports the image libraries
-    from faceworth.training.crops import find_crop
+    from faceworth.readers.crops import find_crop
 
     faces = images.table.select(["uri", "sample_id", "digest", "box", "landmarks"])
     eye_distances = images.get_values("eye_distance")

@@ -17,14 +17,14 @@ from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.shared import Shared
 from apache_beam.utils.windowed_value import WindowedValue
 
-from faceworth.readers.usability_checks import exceeds_failure_limit
+from faceworth.filesystem.prefetch import prefetch
+from faceworth.planning.removal_check import validate_removals
+from faceworth.planning.usability_checks import exceeds_failure_limit
 from faceworth.schemas.errors import CorruptFileError, FaceworthError
 from faceworth.schemas.job import Block, Partition
 from faceworth.schemas.stages import BlockResult, EmbeddedRun, Plan, StoredRun
 from faceworth.storage.embedding_store import find_unmeasured_faces, open_embedding_store
-from faceworth.storage.prefetch import prefetch
 from faceworth.storage.progress import Stage
-from faceworth.storage.removal_check import validate_removals
 from faceworth.transforms import metrics
 from faceworth.transforms.embedding_worker import EmbeddingWorker
 from faceworth.transforms.fan_out import DataclassTransform, MapTasks, MergeFn

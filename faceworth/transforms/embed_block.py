@@ -14,12 +14,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth.filesystem import parse_file_size
+from faceworth.filesystem.remote import export_options
 from faceworth.imaging.alignment import ALIGNED_SIDE, get_aligned_face
 from faceworth.imaging.variants import Recipe
 from faceworth.inference.batches import FaceResults
 from faceworth.inference.engine import EmbeddedImages, start_engine
 from faceworth.inference.search import ImageTask, create_image_task
-from faceworth.inference.weights_staging import fetch_staged_weights
+from faceworth.models.weights_staging import fetch_staged_weights
 from faceworth.readers.images import is_aligned_by_convention, read_images_with_options
 from faceworth.schemas.columns import MEASURES, STORED_FACE_SCHEMA, STORED_QUALITIES, cast_to_schema
 from faceworth.schemas.errors import CorruptFileError, FaceworthError
@@ -28,9 +30,7 @@ from faceworth.schemas.job import FACE_TABLE, VARIANTS_PREFIX, Block, Job
 from faceworth.schemas.stages import BlockResult, Plan
 from faceworth.scoring.embeddings import has_embedding, split_by_comparator
 from faceworth.storage.embedding_store import find_unmeasured_faces, open_embedding_store, replace_rows
-from faceworth.storage.filesystem import parse_file_size
 from faceworth.storage.progress import ProgressWriter, Stage
-from faceworth.storage.remote import export_options
 from faceworth.storage.work_directory import WorkFile, open_work_directory
 
 _POSE_MEASURES = ("yaw", "pitch", "roll")

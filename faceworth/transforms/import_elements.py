@@ -11,8 +11,8 @@ import pyarrow as pa
 from apache_beam.pvalue import AsSingleton
 from apache_beam.transforms.window import GlobalWindows
 
-from faceworth.inference.model_specs import resolve_models
-from faceworth.inference.weights_staging import stage_weights
+from faceworth.models.specs import resolve_models
+from faceworth.models.weights_staging import stage_weights
 from faceworth.readers import elements
 from faceworth.readers.inputs import describe_manifest
 from faceworth.readers.manifest import parse_manifest_batch

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import apache_beam as beam
 
+from faceworth import filesystem
 from faceworth.readers.listing import SampleLister
 from faceworth.schemas.job import InputSplit, Job, Partition, PathRange
-from faceworth.storage import filesystem
 from faceworth.storage.given_embeddings import import_partition
 from faceworth.storage.partitions import split_into_partitions
 from faceworth.storage.progress import Stage

@@ -7,12 +7,13 @@ from typing import Any
 import apache_beam as beam
 import pyarrow as pa
 
+from faceworth import filesystem
+from faceworth.filesystem.directories import find_spelling
+from faceworth.filesystem.prefetch import prefetch
 from faceworth.readers.images import get_change_tokens
 from faceworth.readers.listing import SampleLister, get_path_ranges
 from faceworth.schemas.job import InputSplit, Job, Partition, PathRange
 from faceworth.schemas.skipped_files import SkippedFiles
-from faceworth.storage import filesystem
-from faceworth.storage.directories import find_spelling
 from faceworth.storage.listing_files import (
     ListingFile,
     PartitionTask,
@@ -21,7 +22,6 @@ from faceworth.storage.listing_files import (
     write_listing_files,
 )
 from faceworth.storage.partitions import split_into_blocks, write_samples
-from faceworth.storage.prefetch import prefetch
 from faceworth.storage.progress import Stage
 from faceworth.transforms import metrics
 from faceworth.transforms.fan_out import DataclassTransform, DistributeTasks, TaskFn

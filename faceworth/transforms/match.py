@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 from apache_beam.pvalue import AsList
 
+from faceworth.filesystem.prefetch import prefetch
 from faceworth.inference.hardware import select_gpus
-from faceworth.readers.subject_checks import validate_duplicate_subjects
+from faceworth.planning.subject_checks import validate_duplicate_subjects
 from faceworth.schemas.job import Job
 from faceworth.schemas.stages import MatchedRun, ResolvedRun
 from faceworth.scoring.groups import PEOPLE_SCHEMA, group_people, reduce_pairs
@@ -18,7 +19,6 @@ from faceworth.scoring.image_rows import ImageRows
 from faceworth.scoring.matching import SubjectSearch
 from faceworth.scoring.sketches import CandidateFinder, find_candidates
 from faceworth.storage.gallery import GalleryTable, ShardKind
-from faceworth.storage.prefetch import prefetch
 from faceworth.storage.progress import Stage
 from faceworth.storage.work_directory import WorkFile
 from faceworth.transforms.fan_out import DataclassTransform, MapTasks
@@ -112,7 +112,7 @@ def _select_finder(job: Job, subject_count: int) -> CandidateFinder:
     gpus = select_gpus(job.options.device) if subject_count >= _MIN_GPU_SUBJECTS else []
     if not gpus:
         return find_candidates
-    from faceworth.inference.sketch_search import find_candidates_on_device  # Imports torch
+    from faceworth.inference.gpu.sketch_search import find_candidates_on_device  # Imports torch
 
     return partial(find_candidates_on_device, gpus[0])
 

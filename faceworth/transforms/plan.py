@@ -9,14 +9,15 @@ import numpy as np
 import pyarrow.compute as pc
 from apache_beam.pvalue import AsList, PBegin
 
-from faceworth.inference.model_checks import describe_comparators
-from faceworth.inference.planning import create_plan
-from faceworth.readers.alignment import validate_alignment
-from faceworth.readers.conventions import validate_conventions
+from faceworth.models.checks import describe_comparators
+from faceworth.planning.alignment import validate_alignment
+from faceworth.planning.conventions import validate_conventions
+from faceworth.planning.plan import create_plan
+from faceworth.planning.removal_check import estimate_allowance, validate_removals
+from faceworth.planning.usability_checks import validate_usable_samples
+from faceworth.planning.validation import validate_samples
 from faceworth.readers.inputs import split_inputs
 from faceworth.readers.sample_summaries import KeyRangeSummary, ListedSamples, PartitionSummary, collect_summaries
-from faceworth.readers.usability_checks import validate_usable_samples
-from faceworth.readers.validation import validate_samples
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job
 from faceworth.schemas.skipped_files import SkippedFiles
@@ -24,7 +25,6 @@ from faceworth.schemas.stages import Plan
 from faceworth.storage.given_embeddings import delete_unpublished_blocks
 from faceworth.storage.labels import read_run
 from faceworth.storage.publishing import delete_temporary_files
-from faceworth.storage.removal_check import estimate_allowance, validate_removals
 from faceworth.storage.work_directory import WorkFile, open_work_directory
 from faceworth.transforms import metrics
 from faceworth.transforms.fan_out import DataclassTransform

@@ -12,12 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from apache_beam.pvalue import AsIter, AsSingleton
 
+from faceworth import filesystem
+from faceworth.filesystem import parquet_files
 from faceworth.schemas.columns import append_extra_fields, cast_to_schema
 from faceworth.schemas.job import Job, Partition
 from faceworth.schemas.run import Run
 from faceworth.schemas.stages import LabelCounts, StageResult
 from faceworth.scoring import label_columns
-from faceworth.storage import filesystem, parquet_files, publishing
+from faceworth.storage import publishing
 from faceworth.storage.embedding_store import open_embedding_store
 from faceworth.storage.labels import find_run, format_part_file_name
 from faceworth.storage.ownership import assert_owner

@@ -6,10 +6,10 @@ from typing import Any, Protocol, runtime_checkable
 import apache_beam as beam
 import pyarrow as pa
 
+from faceworth.filesystem import parquet_files
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.options import PathLike
 from faceworth.schemas.run import Run
-from faceworth.storage import parquet_files
 from faceworth.storage.labels import list_label_files
 from faceworth.transforms.fan_out import DataclassTransform
 from faceworth.transforms.row_schema import RowSchema, read_row_schema

@@ -11,7 +11,8 @@ import pyarrow as pa
 from apache_beam.typehints.row_type import RowTypeConstraint
 from apache_beam.typehints.schemas import named_fields_from_element_type
 
-from faceworth.inference.model_specs import predict_comparator_names, resolve_models
+from faceworth.filesystem import parquet_files
+from faceworth.models.specs import predict_comparator_names, resolve_models
 from faceworth.readers.elements import SOURCE_NAME
 from faceworth.readers.inputs import describe_manifest, list_shards
 from faceworth.readers.manifest import read_first_rows
@@ -24,7 +25,6 @@ from faceworth.schemas.columns import (
 )
 from faceworth.schemas.job import Job
 from faceworth.schemas.options import PathLike, parse_name_value_pairs
-from faceworth.storage import parquet_files
 from faceworth.storage.labels import list_label_files
 
 OVERFLOW_FIELD = "other_columns"

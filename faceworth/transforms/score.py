@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from apache_beam.pvalue import AsList
 
-from faceworth.inference.weights_staging import fetch_staged_weights
+from faceworth.models.weights_staging import fetch_staged_weights
 from faceworth.schemas.columns import STORED_QUALITIES
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job, ModelSpec, Partition

@@ -7,8 +7,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 import faceworth
 from faceworth import FaceworthError
-from faceworth.inference.quality_models import resolve_quality_models
-from faceworth.training.crops import read_crops
+from faceworth.models.quality_models import resolve_quality_models
+from faceworth.readers.crops import read_crops
 from tests.helpers import SyntheticDataset
 
 SIGNED_BGR = "bgr,mean=127.5,std=127.5"

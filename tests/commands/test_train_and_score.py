@@ -12,7 +12,7 @@ from scipy.stats import spearmanr
 import faceworth
 from faceworth import FaceworthError
 from faceworth.cli import main
-from faceworth.training.crops import read_crops
+from faceworth.readers.crops import read_crops
 from tests.helpers import SyntheticDataset, get_column, read_rows_by_id
 
 

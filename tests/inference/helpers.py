@@ -10,13 +10,13 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.synthetic import write_network
-from faceworth.inference.backends.onnx_graph import load_graph
-from faceworth.inference.backends.onnxruntime_network import load_onnxruntime_network
 from faceworth.inference.embedder import load_embedder
 from faceworth.inference.engine import EmbeddingEngine
 from faceworth.inference.loader import ImageLoader
 from faceworth.inference.slots import Slot
-from faceworth.inference.weights import compute_sha256
+from faceworth.models.onnx_graph import load_graph
+from faceworth.models.onnxruntime_network import load_onnxruntime_network
+from faceworth.models.weights import compute_sha256
 from faceworth.readers.images import read_images
 from faceworth.schemas.job import InferenceConfig, ModelSpec
 

@@ -9,10 +9,10 @@ import pytest
 import faceworth
 from faceworth.inference import cpu_loading
 from faceworth.inference.backends import openvino_network
-from faceworth.inference.backends.onnx_graph import load_graph
-from faceworth.inference.backends.onnxruntime_network import load_onnxruntime_network
-from faceworth.inference.cache import load_cached_arrays
 from faceworth.inference.cpu_loading import load_cpu_detector, load_cpu_network
+from faceworth.models.cache import load_cached_arrays
+from faceworth.models.onnx_graph import load_graph
+from faceworth.models.onnxruntime_network import load_onnxruntime_network
 from faceworth.schemas.job import Runtime
 from tests.helpers import get_column
 from tests.inference.helpers import create_spec, load_known_crops
@@ -127,8 +127,8 @@ def test_signal_is_handled_after_another_thread_frees_a_network(dataset):
     script = """
 import gc, signal, sys, threading
 from faceworth.inference.cpu_loading import load_cpu_detector, load_cpu_network
-from faceworth.inference.backends.onnx_graph import load_graph
-from faceworth.inference.backends.onnxruntime_network import load_onnxruntime_network
+from faceworth.models.onnx_graph import load_graph
+from faceworth.models.onnxruntime_network import load_onnxruntime_network
 from faceworth.schemas.job import ModelSpec
 networks = [load_cpu_network(ModelSpec("x", "onnx", *sys.argv[1:]), "float32")]
 thread = threading.Thread(target=lambda: (networks.clear(), gc.collect()))

@@ -10,9 +10,10 @@ import torch
 
 from faceworth import FaceworthError
 from faceworth.commands.job import create_job, parse_options
-from faceworth.inference import gpu_compatibility, hardware
+from faceworth.inference import hardware
 from faceworth.inference.backends import torch_network, torch_operators
 from faceworth.inference.crop_network import load_crop_network
+from faceworth.inference.gpu import compatibility as gpu_compatibility
 from tests.inference.helpers import create_spec
 
 CROPS = np.random.default_rng(0).integers(0, 256, (3, 16, 16, 3), np.uint8)

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import faceworth
-from faceworth import FaceworthError
+from faceworth import FaceworthError, filesystem
 from faceworth.readers.images import read_images
 from faceworth.readers.pair_set import read_pair_set
 from faceworth.readers.webdataset import list_shard
@@ -25,7 +25,6 @@ from faceworth.readers.zip_archive import list_zip_images
 from faceworth.schemas.job import Input
 from faceworth.schemas.options import Options
 from faceworth.schemas.skipped_files import SkippedFiles, SkipReason
-from faceworth.storage import filesystem
 
 
 class UnseekableFile(io.FileIO):

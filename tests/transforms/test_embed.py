@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_info
 
 import faceworth
 from faceworth import FaceworthError
-from faceworth.inference.gpu_device import GpuDevice
+from faceworth.inference.gpu.device import GpuDevice
 from faceworth.storage import partitions
 from faceworth.storage.embedding_store import EmbeddingStore
 from faceworth.transforms import embed_block

@@ -12,9 +12,9 @@ import ncnn
 import numpy as np
 
 from faceworth.inference.backends.ncnn_conversion import UnsupportedGraphError, convert_to_ncnn
-from faceworth.inference.backends.network import Network
-from faceworth.inference.cache import Arrays, load_cached_arrays
 from faceworth.inference.hardware import get_cpu_count
+from faceworth.models.cache import Arrays, load_cached_arrays
+from faceworth.models.network import Network
 from faceworth.schemas.job import ModelSpec, Runtime
 
 _MAX_ERROR = 1e-3  # Of confidences, and of offsets in strides. Rounding causes a hundredth of it.
@@ -33,9 +33,9 @@ def load_ncnn_network(spec: ModelSpec, side: int) -> Network:
 
 def _convert_detector(spec: ModelSpec, side: int) -> Arrays:
     # A cached network imports neither onnx nor onnxruntime.
-    from faceworth.inference.backends.onnx_graph import load_graph
-    from faceworth.inference.backends.onnxruntime_network import load_onnxruntime_network
     from faceworth.inference.backends.openvino_runtime import read_static_model
+    from faceworth.models.onnx_graph import load_graph
+    from faceworth.models.onnxruntime_network import load_onnxruntime_network
 
     graph = load_graph(spec)
     model = convert_to_ncnn(read_static_model(graph, 1, side))

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from faceworth.inference.backends.network import LinearLayer, Network
 from faceworth.inference.backends.openvino_runtime import core, has_bfloat16, openvino, read_static_model
 from faceworth.inference.backends.quantization import quantize_model
 from faceworth.inference.backends.winograd import apply_winograd
-from faceworth.inference.cache import Arrays, load_cached_arrays
 from faceworth.inference.hardware import get_cpu_count
+from faceworth.models.cache import Arrays, load_cached_arrays
+from faceworth.models.network import LinearLayer, Network
 from faceworth.schemas.job import ModelSpec, NumberFormat, Runtime
 
 COMPARATOR_BATCH_SIZE = 8  # Larger batches overflow the cache and run no faster.
@@ -58,7 +58,7 @@ def _build_model(
     spec: ModelSpec, precision: NumberFormat, side: int, get_calibration_crops: Callable[[int], np.ndarray] | None
 ) -> tuple[Any, Arrays]:
     """Return a model that takes uint8 images, and the arrays that are cached with it."""
-    from faceworth.inference.backends.onnx_graph import load_graph  # A cached network never imports onnx.
+    from faceworth.models.onnx_graph import load_graph  # A cached network never imports onnx.
 
     graph = load_graph(spec)
     batch_size, side = (graph.fixed_batch_size or COMPARATOR_BATCH_SIZE, graph.side) if graph.side else (1, side)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from faceworth.inference.backends.network import OnnxGraph
+from faceworth.models.network import OnnxGraph
 
 # Its model converter, which is not used, reports every import to its vendor.
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]

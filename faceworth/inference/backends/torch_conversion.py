@@ -13,9 +13,9 @@ import onnx.inliner
 import torch
 from onnx import numpy_helper
 
-from faceworth.inference.backends.onnx_edits import evaluate_node, get_attributes, get_opset
 from faceworth.inference.backends.torch_operators import HOST_OPERANDS, find_operator
 from faceworth.inference.backends.torch_program import Program, Step, enable_mixed_precision
+from faceworth.models.onnx_edits import evaluate_node, get_attributes, get_opset
 
 _PRODUCTS = ("Conv", "Gemm", "MatMul")  # Their constants are stored in the type of the input.
 _SHAPE_READERS = ("Shape", "Size")

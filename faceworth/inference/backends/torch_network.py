@@ -3,8 +3,8 @@
 import torch
 
 from faceworth.inference.backends.fusion import Epilogue, fuse_epilogues
-from faceworth.inference.backends.network import Network, OnnxGraph
 from faceworth.inference.backends.torch_conversion import convert_to_torch
+from faceworth.models.network import Network, OnnxGraph
 from faceworth.schemas.job import NumberFormat, Runtime
 
 

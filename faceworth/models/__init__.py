@@ -1,0 +1,1 @@
+"""Model files: resolving, fetching, converting and checking them."""
