@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import psutil
 
 from faceworth import cli
-from faceworth.cli.arguments import parse_arguments
+from faceworth.cli.parser import parse_arguments
 from faceworth.storage.embedding_store import EmbeddingStore
 from faceworth.storage.progress import ProgressWriter, Stage
 

@@ -17,7 +17,8 @@ import pytest
 
 import faceworth
 from benchmarks.synthetic import write_crops, write_network
-from faceworth.commands.job import create_job, parse_options
+from faceworth.commands.job import create_job
+from faceworth.commands.keywords import parse_options
 from faceworth.commands.label import plan_job
 from faceworth.readers.inputs import split_inputs
 from faceworth.readers.listing import SampleLister

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Sequence
 
-from faceworth.cli.arguments import parse_arguments
+from faceworth.cli.parser import COMMANDS, parse_arguments
 from faceworth.schemas.errors import FaceworthError
 
 _GC_THRESHOLD = 200_000  # Allocations. At the default, collections take a fifth of the time of the imports.
@@ -20,10 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         from tqdm import tqdm
 
-        from faceworth.cli import handlers
-
         tqdm.set_lock(threading.RLock())  # Its default is a named semaphore, which `os._exit` would leak.
-        getattr(handlers, f"handle_{command.replace('-', '_')}")(**arguments)
+        COMMANDS[command].run_command(**arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # A program such as `head` has closed stdout.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -12,6 +12,8 @@ from faceworth.schemas.run import Run
 if TYPE_CHECKING:
     from faceworth.schemas.stages import Plan
 
+UNSUBMITTED_JOB_MESSAGE = "Beam's --dry_run built the job and submitted nothing."
+
 # With models of the default size. bfloat16 is from Zen 5, and the others from docs/performance.md.
 _CORE_SECONDS_PER_IMAGE = {"bfloat16": 0.096, "float32": 0.23, "int8": 0.187}
 _BYTES_PER_LABEL = 220
@@ -92,7 +94,7 @@ def format_dry_run(plan: "Plan") -> str:
     image_count = counts.image_count
     reference_count = counts.expected_reference_count
     score_count = max(image_count - reference_count, 0) * reference_count
-    variant_count = job.options.augment * max(image_count - reference_count, 0)
+    variant_count = job.label_options.augment * max(image_count - reference_count, 0) if job.has_labels else 0
     byte_counts: dict[str, float] = {
         "rows": (image_count + variant_count) * _BYTES_PER_LABEL,
         f"embeddings, at {_TYPICAL_DIMENSION} dimensions": (image_count + variant_count)
@@ -100,7 +102,7 @@ def format_dry_run(plan: "Plan") -> str:
         * _TYPICAL_DIMENSION
         * 4,
     }
-    if job.options.write_scores:
+    if job.has_labels and job.label_options.write_scores:
         byte_counts["scores"] = score_count * len(names) * _BYTES_PER_SCORE
     label_lines = [
         f"{image_count:,} images of {counts.subject_count:,} subjects, with {reference_count:,} references",
@@ -110,7 +112,7 @@ def format_dry_run(plan: "Plan") -> str:
     lines = [
         *_format_layouts(job.inputs),
         *counts.notes,
-        *(label_lines if job.options.command == "label" else [f"{image_count:,} images; models: {', '.join(names)}"]),
+        *(label_lines if job.has_labels else [f"{image_count:,} images; models: {', '.join(names)}"]),
         *(f"Size of {name}: about {tqdm.format_sizeof(size, 'B')}" for name, size in byte_counts.items()),
     ]
     if job.has_images and job.options.runner == "direct":

@@ -4,8 +4,7 @@ from typing import get_args
 
 from faceworth import filesystem
 from faceworth.filesystem.csv_files import write_csv
-from faceworth.schemas.columns import SPLITS
-from faceworth.schemas.options import ExportFormat, PathLike, validate_choice
+from faceworth.schemas.options import SPLITS, ExportFormat, PathLike, validate_choice
 from faceworth.storage.labels import iter_labels, read_run
 from faceworth.storage.write_guard import OutputKind, validate_new_directory, validate_output_file
 
@@ -42,7 +41,8 @@ def export(
         validate_output_file(target, "--out", OutputKind.LABELS_CSV, run)
         return write_csv(iter_labels(out, split), target)
     validate_new_directory(target, "--out", run)
-    from faceworth.training import crops, exporters  # A CSV export needs no image library.
+    from faceworth.readers import crops  # A CSV export needs no image library.
+    from faceworth.training import exporters
 
     row_count = 0
     for name in SPLITS if format == "webdataset" and not split else [split]:

@@ -8,7 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from faceworth.commands.job import create_job, lock_and_stage_job, parse_options
+from faceworth.commands.job import create_job, lock_and_stage_job
+from faceworth.commands.keywords import parse_options
 from faceworth.commands.unchanged_run import find_unchanged_run
 from faceworth.pipelines.label import LabelFaces
 from faceworth.pipelines.score import ScoreFaces
@@ -25,7 +26,7 @@ from faceworth.runners import create_runner
 from faceworth.runners.errors import unwrap_worker_errors
 from faceworth.runners.progress_bar import show_progress_bar
 from faceworth.schemas.job import Job, Partition, PathRange
-from faceworth.schemas.options import Options, PathLike
+from faceworth.schemas.options import JobOptions, PathLike
 from faceworth.schemas.run import Run
 from faceworth.schemas.skipped_files import SkippedFiles
 from faceworth.schemas.stages import Plan
@@ -58,7 +59,7 @@ def label(
     return run_job(parse_options(inputs, out, options), beam_options, show_progress) or read_run(out)
 
 
-def run_job(options: Options, beam_options: Sequence[str], show_progress: bool) -> Run | None:
+def run_job(options: JobOptions, beam_options: Sequence[str], show_progress: bool) -> Run | None:
     """Run the graph to its end. Return None if Beam's own --dry_run prevented its submission."""
     with unwrap_worker_errors():
         runner = create_runner(options.runner, beam_options)
@@ -67,12 +68,12 @@ def run_job(options: Options, beam_options: Sequence[str], show_progress: bool) 
                 delete_temporary_files(job, run)
                 return run
             with runner.create_pipeline(job) as pipeline, show_progress_bar(job) if show_progress else nullcontext():
-                _ = pipeline | (LabelFaces(job) if options.command == "label" else ScoreFaces(job))
+                _ = pipeline | (LabelFaces(job) if job.has_labels else ScoreFaces(job))
                 was_submitted = runner.run_pipeline(pipeline)
     return read_run(options.out) if was_submitted else None
 
 
-def plan_job(options: Options, beam_options: Sequence[str]) -> Plan:
+def plan_job(options: JobOptions, beam_options: Sequence[str]) -> Plan:
     """--dry-run: list and validate on this machine, without writing to the output directory."""
     with unwrap_worker_errors(), tempfile.TemporaryDirectory() as work_directory:
         runner = create_runner(options.runner, beam_options)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from faceworth.commands.job import parse_options
+from faceworth.commands.keywords import parse_score_options
 from faceworth.commands.label import run_job
 from faceworth.evaluation.training_digest import read_model_digest, write_scored_digest
 from faceworth.models.quality_models import resolve_quality_models
-from faceworth.schemas.options import Options, PathLike, parse_name_value_pairs
+from faceworth.schemas.options import PathLike, ScoreOptions
 from faceworth.schemas.run import Run
 from faceworth.storage.labels import read_run
 
@@ -30,17 +30,21 @@ def score(
     Raises:
         FaceworthError: If an option or an input is invalid, or the job fails. Earlier results in `out` remain.
     """
-    parsed_options = parse_options(inputs, out, options | {"command": "score", "report": False})
-    run = run_job(parsed_options, beam_options, show_progress)
-    if run is None:
-        return read_run(out)
-    store_training_digests(parsed_options)
+    run = run_score_job(parse_score_options(inputs, out, options), beam_options, show_progress)
+    return run or read_run(out)
+
+
+def run_score_job(options: ScoreOptions, beam_options: Sequence[str], show_progress: bool) -> Run | None:
+    """Run the graph of `score` to its end. Return None if Beam's own --dry_run prevented its submission."""
+    run = run_job(options, beam_options, show_progress)
+    if run is not None:
+        _store_training_digests(options)
     return run
 
 
-def store_training_digests(options: Options) -> None:
+def _store_training_digests(options: ScoreOptions) -> None:
     """Copy each model's digest of its training subjects into the output, for `evaluate --quality`."""
-    for spec in resolve_quality_models(parse_name_value_pairs(options.models, "--model")):
+    for spec in resolve_quality_models(options.quality_model_files):
         digest = read_model_digest(spec)
         if digest:
             write_scored_digest(options.out, spec.sha256, digest)

@@ -7,7 +7,7 @@ from faceworth.inference.hardware import select_gpus
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.fingerprints import compute_embedding_table_fingerprint, compute_face_table_fingerprint
 from faceworth.schemas.job import FACE_TABLE, InferenceConfig, Job, ModelSpec, NumberFormat
-from faceworth.schemas.options import Options
+from faceworth.schemas.options import JobOptions
 from faceworth.schemas.run import Run
 
 _REDUCED_FLOAT_FORMATS: tuple[NumberFormat, ...] = ("float16", "bfloat16")
@@ -15,7 +15,7 @@ _REDUCED_FLOAT_FORMATS: tuple[NumberFormat, ...] = ("float16", "bfloat16")
 MIN_IMAGES_FOR_INT8 = 500
 
 
-def select_inference_config(options: Options, comparators: Sequence[ModelSpec], image_count: int) -> InferenceConfig:
+def select_inference_config(options: JobOptions, comparators: Sequence[ModelSpec], image_count: int) -> InferenceConfig:
     """Resolve `auto` for this machine. The first int8 check of a model takes up to a minute."""
     # With --gpu, this worker may have none, because only those of the embedding stage do.
     if (options.device == "cuda" and options.gpu) or select_gpus(options.device):
@@ -38,7 +38,7 @@ def select_inference_config(options: Options, comparators: Sequence[ModelSpec], 
     return InferenceConfig("cpu", precision, options.serfiq, options.seed, int8_names)
 
 
-def get_published_config(options: Options, run: Run) -> InferenceConfig | None:
+def get_published_config(options: JobOptions, run: Run) -> InferenceConfig | None:
     """Return the configuration that `run` resolved the same `options.device` and `options.precision` to."""
     if (run.options["device"], run.options["precision"]) != (options.device, options.precision):
         return None

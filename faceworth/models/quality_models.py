@@ -12,7 +12,7 @@ from faceworth.models.files import hash_file, resolve_onnx_file
 from faceworth.models.weights_staging import fetch_staged_weights
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import QUALITY_PREFIX, ModelSpec
-from faceworth.schemas.options import Options, PathLike, parse_name_value_pairs
+from faceworth.schemas.options import JobOptions, PathLike, parse_name_value_pairs
 from faceworth.schemas.preprocessing import RAW_PIXELS, UNIT_RANGE, Preprocessing
 
 TRAIN_PRODUCER_NAME = "faceworth train"  # The write guard overwrites only a model with this producer.
@@ -53,9 +53,9 @@ def resolve_quality_models(
     return tuple(specs)
 
 
-def get_quality_conventions(options: Options) -> dict[str, str]:
+def get_quality_conventions(options: JobOptions) -> dict[str, str]:
     """Return each `--preprocess` that names a `--model`. A name that a comparator has too is the comparator's."""
-    model_names = parse_name_value_pairs(options.models, "--model").keys()
+    model_names = options.quality_model_files.keys()
     comparator_names = parse_name_value_pairs(options.comparators, "--comparator").keys()
     names = (model_names - comparator_names) | {QUALITY_PREFIX + name for name in model_names}
     conventions = parse_name_value_pairs(options.preprocess, "--preprocess")

@@ -12,7 +12,7 @@ from faceworth.models.weights_staging import fetch_staged_weights
 from faceworth.schemas.columns import EMBEDDING_PREFIX, is_embedding_column, normalize_column_name
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import NO_DETECTOR, QUALITY_PREFIX, Job, ModelSpec
-from faceworth.schemas.options import FUSIONS, Options, parse_name_value_pairs, validate_choice
+from faceworth.schemas.options import FUSIONS, JobOptions, Options, parse_name_value_pairs, validate_choice
 
 _DEFAULT_COMPARATORS = ("arcface", "facenet")
 _WEIGHT_FREE_COMPARATORS = ("lbp", "hog")
@@ -31,28 +31,24 @@ def resolve_models(job: Job, manifest_columns: Iterable[str] = (), *, has_only_c
     """
     options = job.options
     comparators = _resolve_comparators(options) if job.has_images else _name_comparators(options, manifest_columns)
-    if not job.has_images and (options.augment or options.models):
+    if not job.has_images and options.needs_images:
         raise FaceworthError("--augment and --model need images, and the manifest has only embeddings")
-    comparators += resolve_quality_models(
-        parse_name_value_pairs(options.models, "--model"), get_quality_conventions(options)
-    )
-    validate_choice("--fusion", options.fusion, (*FUSIONS, *(comparator.name for comparator in comparators)))
-    return replace(
-        job,
-        detector=_resolve_detector(job, has_only_crops),
-        comparators=comparators,
-        on_top=_resolve_on_top(options, comparators),
-    )
+    comparators += resolve_quality_models(options.quality_model_files, get_quality_conventions(options))
+    job = replace(job, detector=_resolve_detector(job, has_only_crops), comparators=comparators)
+    if not isinstance(options, Options):
+        return job
+    validate_choice("--fusion", options.fusion, (*FUSIONS, *job.comparator_names))
+    return replace(job, on_top=_resolve_on_top(options, comparators))
 
 
-def requires_images(options: Options) -> bool:
+def requires_images(options: JobOptions) -> bool:
     """Return whether `options` name a model that rules out an input of embeddings."""
     comparators = parse_name_value_pairs(options.comparators, "--comparator")
     names_model = any(file or name in _WEIGHT_FREE_COMPARATORS for name, file in comparators.items())
     return names_model or options.detector not in (None, "none")
 
 
-def predict_comparator_names(options: Options) -> list[str]:
+def predict_comparator_names(options: JobOptions) -> list[str]:
     """Return the comparators of a job whose models are unresolved, assuming the defaults if it names none."""
     return list(parse_name_value_pairs(options.comparators, "--comparator") or _DEFAULT_COMPARATORS)
 
@@ -67,7 +63,7 @@ def _resolve_detector(job: Job, has_only_crops: bool) -> ModelSpec:
     return check_detector(resolve_onnx_file(ModelSpec("detector", "scrfd", *hash_file(file))))
 
 
-def _name_comparators(options: Options, manifest_columns: Iterable[str]) -> tuple[ModelSpec, ...]:
+def _name_comparators(options: JobOptions, manifest_columns: Iterable[str]) -> tuple[ModelSpec, ...]:
     requested = parse_name_value_pairs(options.comparators, "--comparator")
     if any(requested.values()):
         raise FaceworthError("the manifest has embeddings and no images, so --comparator takes no file")
@@ -76,8 +72,8 @@ def _name_comparators(options: Options, manifest_columns: Iterable[str]) -> tupl
     return tuple(ModelSpec(_validate_name(name), "given") for name in names)
 
 
-def _resolve_comparators(options: Options) -> tuple[ModelSpec, ...]:
-    default_files = dict.fromkeys(() if options.models else _DEFAULT_COMPARATORS, "")
+def _resolve_comparators(options: JobOptions) -> tuple[ModelSpec, ...]:
+    default_files = dict.fromkeys(() if options.quality_model_files else _DEFAULT_COMPARATORS, "")
     files = parse_name_value_pairs(options.comparators, "--comparator") or default_files
     dropout_rates = parse_name_value_pairs(options.dropout, "--dropout")
     conventions = parse_name_value_pairs(options.preprocess, "--preprocess")

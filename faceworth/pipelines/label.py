@@ -34,7 +34,7 @@ class LabelFaces(DataclassTransform):
         embed = EmbedFaces(self.job.accelerator)
         embedded_runs = source | PlanRun(self.job) | embed
         calibrated_runs = embedded_runs | GatherReferences(self.job.accelerator) | ScoreProbes()
-        if self.job.options.augment:
+        if self.job.label_options.augment:
             calibrated_runs |= AugmentProbes(embed.accelerator, embed.shared_worker)
         runs = calibrated_runs | WriteLabels()
         wait_for_run = beam.Map(lambda _, directory, _runs: directory, self.job.output_directory, AsList(runs))

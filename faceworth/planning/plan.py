@@ -46,7 +46,7 @@ def create_plan(
         list(table_names.values()),
         json.dumps(asdict(replace(job.options, allow_removal=False)), sort_keys=True),
         [model.sha256 for model in job.on_top],
-        job.options.calibration and read_run(job.options.calibration).fingerprint,
+        job.calibration_directory and read_run(job.calibration_directory).fingerprint,
     )
     return Plan(
         job=job,
@@ -72,10 +72,11 @@ def _is_published(job: Job, fingerprint: str, partition_count: int) -> bool:
         verify_retained_files(directory, run)
     except FaceworthError:
         return False
+    writes_scores = job.has_labels and job.label_options.write_scores
     return (
         all(prefetch(parquet_files.is_intact, label_paths, filesystem.get_io_concurrency(directory)))
-        and (not job.options.write_scores or len(list_part_files(f"{directory}/scores", run.id)) == partition_count)
-        and (not job.options.report or filesystem.is_file(f"{directory}/report.html"))
+        and (not writes_scores or len(list_part_files(f"{directory}/scores", run.id)) == partition_count)
+        and (not job.writes_report or filesystem.is_file(f"{directory}/report.html"))
     )
 
 

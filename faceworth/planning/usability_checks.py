@@ -18,7 +18,7 @@ _MAX_NEARBY_SIBLINGS = 64  # A directory with more entries is not that of one da
 
 def exceeds_failure_limit(job: Job, failure_count: int, image_count: int) -> bool:
     """Return whether too many images are unusable to publish the run. `score` allows more: many photos have no face."""
-    return failure_count == image_count or (2 * failure_count > image_count and job.options.command == "label")
+    return failure_count == image_count or (2 * failure_count > image_count and job.has_labels)
 
 
 def validate_usable_samples(job: Job, listed: ListedSamples) -> list[str]:
@@ -40,7 +40,7 @@ def validate_usable_samples(job: Job, listed: ListedSamples) -> list[str]:
             raise FaceworthError(notes[0] + _suggest_location(job, worst))
     if not job.has_images:
         _validate_dimensions(job, listed)
-    if job.options.command == "label":
+    if job.has_labels:
         _validate_comparisons(job, listed)
     return notes
 
@@ -72,7 +72,7 @@ def _find_nearby_directory(directory: str, relative_path: str) -> str | None:
 
 def _validate_dimensions(job: Job, listed: ListedSamples) -> None:
     """Raise FaceworthError unless each comparator's given embeddings have one length, that of --calibration."""
-    expected_dimensions = read_run(job.options.calibration).dimensions if job.options.calibration else {}
+    expected_dimensions = read_run(job.calibration_directory).dimensions if job.calibration_directory else {}
     for name in job.comparator_names:
         dimensions = list(dict.fromkeys(size for summary in listed.partitions for size in summary.dimensions[name]))
         if not dimensions:
@@ -81,7 +81,7 @@ def _validate_dimensions(job: Job, listed: ListedSamples) -> None:
             raise create_dimension_error(name, dimensions[0], dimensions[1])
         if expected_dimensions.get(name, dimensions[0]) != dimensions[0]:
             raise FaceworthError(
-                f"the calibration in {job.options.calibration} is from other models: its embeddings have the "
+                f"the calibration in {job.calibration_directory} is from other models: its embeddings have the "
                 f"dimensions {expected_dimensions}, and embedding_{name} has {dimensions[0]}"
             )
 
@@ -91,7 +91,7 @@ def _validate_comparisons(job: Job, listed: ListedSamples) -> None:
     subjects = listed.subjects.filter(listed.subjects["subject"].is_valid())
     usable_counts = subjects["usable_count"].to_numpy()
     reference_counts = subjects["usable_reference_count"].to_numpy()
-    if job.options.calibration:  # Any subject may have its references there.
+    if job.calibration_directory:  # Any subject may have its references there.
         if not (usable_counts > reference_counts).any():
             raise FaceworthError("no usable image is a probe of a subject; check --subject and --references")
         return

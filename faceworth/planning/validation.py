@@ -54,14 +54,15 @@ def validate_samples(job: Job, listed: ListedSamples) -> SampleSummary:
     subjects = listed.subjects
     matched_entries = {index for summary in listed.partitions for index in summary.matched_entries.tolist()}
     skipped_entry_count = ReferenceList(job.reference_list_path).count_skipped_entries(job, matched_entries, subjects)
-    if job.options.command == "label":
+    if job.has_labels:
         _validate_subjects(job, listed)
     extra_schema = unify_extra_fields(field for summary in listed.partitions for field in summary.extra_fields)
-    _validate_slices(job, extra_schema)
+    if job.has_labels:
+        _validate_slices(job, extra_schema)
     counts = InputCounts(
         image_count=sum(summary.partition.row_count for summary in listed.partitions),
         subject_count=len(subjects) - subjects["subject"].null_count,
-        expected_reference_count=_count_expected_references(job, listed),
+        expected_reference_count=_count_expected_references(job, listed) if job.has_labels else 0,
         skipped_reference_count=skipped_entry_count,
         notes=(*_describe_samples(job, listed), *skip_notes),
     )
@@ -76,7 +77,7 @@ def validate_samples(job: Job, listed: ListedSamples) -> SampleSummary:
 def _describe_samples(job: Job, listed: ListedSamples) -> list[str]:
     examples: dict[str, str] = {}
     subjectless_counts: Counter[str] = Counter()
-    if job.options.command == "label":
+    if job.has_labels:
         for summary in listed.partitions:
             examples[summary.dataset] = examples.get(summary.dataset) or summary.examples
             subjectless_counts[summary.dataset] += summary.subjectless_count
@@ -104,29 +105,31 @@ def _count_expected_references(job: Job, listed: ListedSamples) -> int:
     subjects = listed.subjects
     is_selecting = pc.and_not(subjects["is_candidate"], subjects["is_reference"])
     image_counts = subjects["image_count"].filter(is_selecting).to_numpy()
-    selected_counts = np.clip(image_counts // _IMAGES_PER_SELECTED_REFERENCE, 1, job.options.references_per_subject)
+    selected_counts = np.clip(
+        image_counts // _IMAGES_PER_SELECTED_REFERENCE, 1, job.label_options.references_per_subject
+    )
     return int(selected_counts.sum()) + sum(summary.reference_count for summary in listed.partitions)
 
 
 def _validate_slices(job: Job, extra_schema: pa.Schema) -> None:
     on_top_names = [spec.name for spec in job.on_top]
-    labels_schema = create_labels_schema(job.comparator_names, on_top_names, job.options.augment > 0)
-    find_slice_columns(job.options.slices, append_extra_fields(labels_schema, extra_schema).names)
+    labels_schema = create_labels_schema(job.comparator_names, on_top_names, job.label_options.augment > 0)
+    find_slice_columns(job.label_options.slices, append_extra_fields(labels_schema, extra_schema).names)
 
 
 def _validate_subjects(job: Job, listed: ListedSamples) -> None:
     validate_directory_names(job, listed)
     validate_subject_columns(job, listed)
     validate_directory_subjects(job, listed.subjects)
-    if job.options.calibration:
-        CalibrationRun(job.options.calibration).validate_subjects(job, listed.subjects)
+    if job.calibration_directory:
+        CalibrationRun(job.calibration_directory).validate_subjects(job, listed.subjects)
     else:
         _validate_references(job, listed)
         validate_spellings(listed.subjects)
 
 
 def _validate_references(job: Job, listed: ListedSamples) -> None:
-    options = job.options
+    options = job.label_options
     subjects = listed.subjects
     has_reference = pc.or_(subjects["is_reference"], subjects["is_candidate"])
     names = subjects["subject"].filter(has_reference).drop_null()

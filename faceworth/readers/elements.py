@@ -12,7 +12,7 @@ from faceworth.readers.manifest_columns import REQUIRED_COLUMNS, find_aliases, i
 from faceworth.readers.tables import TableBatch, normalize_header
 from faceworth.schemas.columns import normalize_column_name
 from faceworth.schemas.errors import FaceworthError
-from faceworth.schemas.options import Options
+from faceworth.schemas.options import JobOptions
 
 SOURCE_NAME = "the PCollection"
 
@@ -25,7 +25,7 @@ def convert_to_dict(element: Any) -> dict[str, Any]:
     return {str(name): _convert_value(value) for name, value in fields.items()}
 
 
-def validate_columns(names: Collection[str], options: Options) -> set[str]:
+def validate_columns(names: Collection[str], options: JobOptions) -> set[str]:
     """Return the normalised column names. Raises FaceworthError if a required column is missing."""
     normalized = normalize_header(SOURCE_NAME, list(names))
     if not is_manifest_header(normalized, options):
@@ -36,7 +36,7 @@ def validate_columns(names: Collection[str], options: Options) -> set[str]:
     return normalized
 
 
-def find_key_columns(names: Collection[str], options: Options) -> tuple[str, str]:
+def find_key_columns(names: Collection[str], options: JobOptions) -> tuple[str, str]:
     """Return the columns, as written, of an element's subject and id. Without a subject column, both are the id."""
     written_names = {normalize_column_name(name): name for name in names}
     written_names |= {name: alias for alias, name in find_aliases(SOURCE_NAME, names, options).items()}
@@ -44,7 +44,7 @@ def find_key_columns(names: Collection[str], options: Options) -> tuple[str, str
     return written_names.get("subject", id_column), id_column
 
 
-def create_batch(rows: Iterable[dict[str, Any]], names: Collection[str], options: Options) -> TableBatch:
+def create_batch(rows: Iterable[dict[str, Any]], names: Collection[str], options: JobOptions) -> TableBatch:
     """Return `rows` as a table with the columns `names`, sorted by subject and id. A missing field is null."""
     subject_column, id_column = find_key_columns(names, options)
     rows = sorted(rows, key=lambda row: (str(row.get(subject_column)), str(row.get(id_column))))

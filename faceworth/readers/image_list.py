@@ -4,14 +4,14 @@ import re
 
 from faceworth.readers.layouts import is_image_name
 from faceworth.schemas.errors import FaceworthError
-from faceworth.schemas.options import Options
+from faceworth.schemas.options import JobOptions
 
 match_list_suffix = re.compile(r"(?i)\.(?:lst|txt|list)$").search
 _is_number = re.compile(r"[-+]?[\d.]+(?:[eE][-+]?\d+)?").fullmatch
 _COORDINATE_COUNTS = (4, 10, 14)  # A box, five landmarks, or both
 
 
-def infer_list_header(path: str, options: Options, first_line: str) -> tuple[str, list[str]] | None:
+def infer_list_header(path: str, options: JobOptions, first_line: str) -> tuple[str, list[str]] | None:
     """Return the delimiter and the columns' names, if the line has an image's path. Other columns have empty names.
 
     The subject follows the path, as in InsightFace's lists, or else precedes it, as in MXNet's.

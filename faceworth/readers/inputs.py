@@ -23,7 +23,7 @@ from faceworth.readers.webdataset import has_repeated_keys, match_tar_suffix
 from faceworth.schemas.columns import EMBEDDING_PREFIX, is_embedding_column, normalize_column_name, normalize_text
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Input, InputSplit, Job, PathRange
-from faceworth.schemas.options import Options, parse_name_value_pairs
+from faceworth.schemas.options import JobOptions, Options, parse_name_value_pairs
 from faceworth.schemas.skipped_files import SkippedFiles, SkipReason
 
 _SHARD_RANGE = re.compile(r"\{\d+\.\.\d+\}")
@@ -32,7 +32,7 @@ _MANIFEST_KINDS = ("manifest", "embeddings")
 _LAYOUT_SAMPLE_SIZE = 500
 
 
-def detect_inputs(options: Options) -> tuple[Input, ...]:
+def detect_inputs(options: JobOptions) -> tuple[Input, ...]:
     """Return the format and data set name of each of `options.inputs`. An export gives one for each data set."""
     arguments = list(map(_parse_argument, options.inputs))
     sources = [_detect_input(name, path, options) for name, path in arguments]
@@ -60,19 +60,19 @@ def detect_inputs(options: Options) -> tuple[Input, ...]:
     return _mark_repeated_keys(inputs, options)
 
 
-def describe_manifest(dataset: str, path: str, columns: Collection[str], options: Options) -> Input:
+def describe_manifest(dataset: str, path: str, columns: Collection[str], options: JobOptions) -> Input:
     """Return the input for a manifest with these normalised `columns`: one of images, or one of embeddings."""
     requested = parse_name_value_pairs(options.comparators, "--comparator")
     covers_comparators = all(
         EMBEDDING_PREFIX + normalize_column_name(name) in columns and not file for name, file in requested.items()
     )
     has_embeddings = any(map(is_embedding_column, columns))
-    if has_embeddings and ("uri" not in columns or (covers_comparators and not options.models and not options.augment)):
+    if has_embeddings and ("uri" not in columns or (covers_comparators and not options.needs_images)):
         return Input(dataset, path, "embeddings", "", selects_references=False)
     return Input(dataset, path, "manifest", "", _selects_references(options) and "role" not in columns)
 
 
-def read_manifest_columns(source: Input, options: Options) -> list[str]:
+def read_manifest_columns(source: Input, options: JobOptions) -> list[str]:
     """Return the normalised names of the columns of a manifest's first file."""
     return list(map(normalize_column_name, read_first_rows(list_shards(source)[0], options).column_names))
 
@@ -110,7 +110,7 @@ def count_unread_files(job: Job) -> dict[str, SkippedFiles]:
     return unread_files
 
 
-def _split_export(source: Input, name: str, options: Options) -> list[Input]:
+def _split_export(source: Input, name: str, options: JobOptions) -> list[Input]:
     """Return an input for each data set of a run's output, unless the user gave it a `name`; or else `source`."""
     datasets = list_exported_datasets(list_shards(source), options) if source.kind == "manifest" else []
     if name and len(datasets) > 1:
@@ -120,7 +120,7 @@ def _split_export(source: Input, name: str, options: Options) -> list[Input]:
     return [replace(source, dataset=dataset, layout=EXPORT_LAYOUT, repeats_keys=False) for dataset in datasets]
 
 
-def _mark_repeated_keys(inputs: list[Input], options: Options) -> tuple[Input, ...]:
+def _mark_repeated_keys(inputs: list[Input], options: JobOptions) -> tuple[Input, ...]:
     """Set `repeats_keys` in the inputs of each data set whose shards repeat each other's ids."""
     tar_paths: dict[str, list[str]] = defaultdict(list)
     manifest_paths: dict[str, list[str]] = defaultdict(list)
@@ -146,11 +146,11 @@ def _is_shard_range(path: str) -> bool:
     return bool(_SHARD_RANGE.search(path)) and not os.path.isfile(path)
 
 
-def _selects_references(options: Options) -> bool:
-    return not (options.references or options.reference_list)
+def _selects_references(options: JobOptions) -> bool:
+    return not (isinstance(options, Options) and (options.references or options.reference_list))
 
 
-def _detect_input(name: str, path: str, options: Options) -> Input:
+def _detect_input(name: str, path: str, options: JobOptions) -> Input:
     directory, file_name = posixpath.split(path)
     directory_name = posixpath.basename(directory)
     selects_references = _selects_references(options)
@@ -180,15 +180,15 @@ def _detect_input(name: str, path: str, options: Options) -> Input:
     raise FaceworthError(f"{path} contains no images; if it has other archives or a manifest, extract it")
 
 
-def _describe_whole_archive(source: Input, options: Options) -> Input:
+def _describe_whole_archive(source: Input, options: JobOptions) -> Input:
     return replace(source, strips_enclosing_directory=can_strip_enclosing_directory(source.dataset, options.out))
 
 
-def _detect_manifest(dataset: str, path: str, options: Options) -> Input:
+def _detect_manifest(dataset: str, path: str, options: JobOptions) -> Input:
     return describe_manifest(dataset, path, read_manifest_columns(Input(dataset, path, "manifest"), options), options)
 
 
-def _detect_directory(name: str, path: str, options: Options) -> Input:
+def _detect_directory(name: str, path: str, options: JobOptions) -> Input:
     if filesystem.is_file(f"{path}/train.rec"):
         return _detect_input(name, f"{path}/train.rec", options)
     if source := _detect_layout(Input(name, path, "folder"), options):
@@ -203,7 +203,7 @@ def _detect_directory(name: str, path: str, options: Options) -> Input:
     raise FaceworthError(f"{path}: no such file or directory" if is_missing else f"{path} contains no images")
 
 
-def _detect_layout(source: Input, options: Options) -> Input | None:
+def _detect_layout(source: Input, options: JobOptions) -> Input | None:
     """Return the directory or zip archive `source` with its layout, or None if it has no images."""
     tables = list_image_files(source, PathRange(), options.out, SkippedFiles())
     images = next(filter(len, tables), None)

@@ -17,20 +17,20 @@ from faceworth.readers.tables import TableBatch, read_batches
 from faceworth.schemas.columns import EMBEDDING_PREFIX, EXTRA_PREFIX
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import InputSplit, Job
-from faceworth.schemas.options import Options
+from faceworth.schemas.options import JobOptions
 from faceworth.schemas.skipped_files import SkippedFiles
 
 _MAX_NAMED_COLUMNS = 5  # An embedding may have a column for each dimension.
 
 
-def read_first_rows(path: str, options: Options) -> pa.Table:
+def read_first_rows(path: str, options: JobOptions) -> pa.Table:
     """Return the first rows of a manifest, with its columns under their standard names."""
     for batch in _open_manifest(path, options):
         return _standardize_columns(batch, options)
     raise FaceworthError(f"{path} has no rows")
 
 
-def describe_columns(path: str, options: Options) -> list[str]:
+def describe_columns(path: str, options: JobOptions) -> list[str]:
     """Return a note on each column that is read under another name, and on those that the labels will not have."""
     batch = next(_open_manifest(path, options))
     aliases = manifest_columns.find_aliases(path, batch.table.column_names, options)
@@ -46,7 +46,7 @@ def describe_columns(path: str, options: Options) -> list[str]:
     return notes
 
 
-def list_exported_datasets(paths: Sequence[str], options: Options) -> list[str]:
+def list_exported_datasets(paths: Sequence[str], options: JobOptions) -> list[str]:
     """Return the data sets in these files of a run's output, in order. Any other manifest has none."""
     datasets: dict[str, None] = {}
     for path in paths:
@@ -74,7 +74,7 @@ def list_manifest(split: InputSplit, job: Job, skipped: SkippedFiles) -> Iterato
         offset += len(batch.table)
 
 
-def rename_columns(batch: TableBatch, options: Options) -> TableBatch:
+def rename_columns(batch: TableBatch, options: JobOptions) -> TableBatch:
     """Return `batch` with its columns of images and subjects named `uri` and `subject`."""
     aliases = manifest_columns.find_aliases(batch.source_name, batch.table.column_names, options)
     return replace(batch, table=manifest_columns.rename_aliases(batch.table, aliases))
@@ -118,7 +118,7 @@ def parse_manifest_batch(
     return pa.table(columns)
 
 
-def _open_manifest(path: str, options: Options) -> Iterator[TableBatch]:
+def _open_manifest(path: str, options: JobOptions) -> Iterator[TableBatch]:
     return read_batches(
         path,
         lambda names: manifest_columns.is_manifest_header(names, options),
@@ -127,7 +127,7 @@ def _open_manifest(path: str, options: Options) -> Iterator[TableBatch]:
     )
 
 
-def _standardize_columns(batch: TableBatch, options: Options) -> pa.Table:
+def _standardize_columns(batch: TableBatch, options: JobOptions) -> pa.Table:
     table = rename_columns(batch, options).table
     return exported_labels.drop_results(table) if exported_labels.is_export(table.column_names) else table
 

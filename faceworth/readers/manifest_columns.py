@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from faceworth.schemas.columns import is_embedding_column, normalize_column_name
 from faceworth.schemas.errors import FaceworthError
-from faceworth.schemas.options import Options
+from faceworth.schemas.options import JobOptions
 
 REQUIRED_COLUMNS = "the columns subject and uri, or subject and embedding_<name>; --subject-field names another column"
 # Alternative names, from the most to the least specific. Two in one group are ambiguous.
@@ -33,19 +33,19 @@ _VECTOR_TEXT = (
 )
 
 
-def is_manifest_header(names: Collection[str], options: Options) -> bool:
+def is_manifest_header(names: Collection[str], options: JobOptions) -> bool:
     """Return whether the normalised `names` include the columns that a manifest needs."""
     has_samples = _has_embeddings(names) or any(name in names for group in _URI_NAMES for name in group)
     groups = _get_subject_names(options)
     return has_samples and (not options.needs_subject_column or any(n in names for group in groups for n in group))
 
 
-def find_subject_name(source_name: str, names: Collection[str], options: Options) -> str | None:
+def find_subject_name(source_name: str, names: Collection[str], options: JobOptions) -> str | None:
     """Return which of the normalised `names` of columns or JSON fields is the subject."""
     return _find_name(source_name, names, _get_subject_names(options), "name the subject's with --subject-field")
 
 
-def find_aliases(source_name: str, names: Collection[str], options: Options) -> dict[str, str]:
+def find_aliases(source_name: str, names: Collection[str], options: JobOptions) -> dict[str, str]:
     """Return the columns, as written, that stand for `uri` and `subject` under other names."""
     written = {normalize_column_name(name): name for name in names}
     aliases = {"subject": find_subject_name(source_name, written, options) if options.needs_subject_column else None}
@@ -91,7 +91,7 @@ def remove_vectors(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.if_else(is_vector, pa.scalar(None, column.type), column) if pc.any(is_vector).as_py() else column
 
 
-def _get_subject_names(options: Options) -> tuple[tuple[str, ...], ...]:
+def _get_subject_names(options: JobOptions) -> tuple[tuple[str, ...], ...]:
     return ((normalize_column_name(options.subject_field),),) if options.subject_field else _SUBJECT_NAMES
 
 

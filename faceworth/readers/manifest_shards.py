@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from faceworth.readers.layouts import is_split_name
 from faceworth.readers.manifest import read_first_rows, resolve_uri
 from faceworth.readers.tables import TableBatch
-from faceworth.schemas.options import Options
+from faceworth.schemas.options import JobOptions
 
 # Hugging Face's train-00000-of-00003[-hash], Spark's part-00000-<uuid>.snappy, or any name with a number
 _match_numbered_stem = re.compile(r"(.*?)[-_.]?(\d+)(?:-of-\d+.*|-[0-9a-f]{8}-.*)?").fullmatch
@@ -38,7 +38,7 @@ def spans_directories(paths: Iterable[str]) -> bool:
     return len(set(map(posixpath.dirname, paths))) > 1
 
 
-def has_repeated_ids(paths: Sequence[str], options: Options) -> bool:
+def has_repeated_ids(paths: Sequence[str], options: JobOptions) -> bool:
     """Return whether two of these manifests begin with different samples that would get the same id."""
     if len(paths) < 2:
         return False
@@ -51,7 +51,7 @@ def has_repeated_ids(paths: Sequence[str], options: Options) -> bool:
     return False
 
 
-def _read_first_ids(path: str, options: Options) -> dict[str, str]:
+def _read_first_ids(path: str, options: JobOptions) -> dict[str, str]:
     """Return the ids of a manifest's first rows, each with what distinguishes its sample from others with that id."""
     batch = TableBatch(path, read_first_rows(path, options), ())
     sample_ids = batch.get_strings("sample_id")

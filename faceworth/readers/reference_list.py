@@ -92,14 +92,14 @@ class ReferenceList:
         for entry, path in zip(unmatched, self._find_existing_files(job, unmatched), strict=True):
             if path:
                 raise FaceworthError(
-                    f"{job.options.reference_list}, row {entry.row_label}: {path} exists but matches no sample. "
+                    f"{job.label_options.reference_list}, row {entry.row_label}: {path} exists but matches no sample. "
                     "List it by its sample_id, under the dataset name of this run"
                 )
             for dataset, pattern in patterns:
                 possible_subjects = {(dataset, subject) for subject in _infer_subjects(entry, pattern)}
                 if entry.dataset in ("", dataset) and not known_subjects.isdisjoint(possible_subjects):
                     raise FaceworthError(
-                        f"{job.options.reference_list}, row {entry.row_label}: "
+                        f"{job.label_options.reference_list}, row {entry.row_label}: "
                         f"{entry.image} is not among its subject's images"
                     )
         return len(unmatched)
@@ -108,7 +108,7 @@ class ReferenceList:
         """Yield for each entry the path at which it exists in an input directory, or None."""
         other_datasets = {entry.dataset for entry in self.entries} - {""}
         sources = [source for source in job.inputs if source.kind == "folder"]
-        list_directory = posixpath.dirname(job.options.reference_list or "")
+        list_directory = posixpath.dirname(job.label_options.reference_list or "")
 
         def find_file(entry: ReferenceEntry) -> str | None:
             for source in sources:

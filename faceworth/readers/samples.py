@@ -12,19 +12,19 @@ from faceworth.schemas.columns import SAMPLE_SCHEMA, cast_to_schema, normalize_t
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.fingerprints import hash_keys
 from faceworth.schemas.job import Input
-from faceworth.schemas.options import Options
+from faceworth.schemas.options import JobOptions, Options
 
 NO_SUBJECT_LABELS = ("-1", "-1.0")  # Hugging Face's label of an unlabelled row, and scikit-learn's of noise
 
 
-def add_sample_keys(rows: pa.Table, source: Input, options: Options, reference_list: ReferenceList) -> pa.Table:
+def add_sample_keys(rows: pa.Table, source: Input, options: JobOptions, reference_list: ReferenceList) -> pa.Table:
     """Return `rows` in SAMPLE_SCHEMA, followed by their other columns."""
     columns = {name: rows[name] for name in rows.column_names}
     sample_ids = rows["sample_id"].to_pylist()
     subjects = _get_subjects(rows, source, options)
     entry_indices = reference_list.find_entries(source.dataset, subjects, rows)
     is_reference = (entry_indices >= 0) | np.asarray(columns.get("is_reference", False))
-    if options.references:
+    if isinstance(options, Options) and options.references:
         is_reference |= _match_globs(options.references, sample_ids)
     has_subject = np.asarray(subjects.is_valid())
     distinct_subjects = pc.dictionary_encode(subjects, null_encoding="encode")
@@ -43,7 +43,7 @@ def add_sample_keys(rows: pa.Table, source: Input, options: Options, reference_l
     return cast_to_schema(table, pa.schema([*SAMPLE_SCHEMA, *other_fields]))
 
 
-def _get_subjects(rows: pa.Table, source: Input, options: Options) -> pa.Array:
+def _get_subjects(rows: pa.Table, source: Input, options: JobOptions) -> pa.Array:
     """Return each row's normalised subject, or null."""
     if options.subject:
         sample_ids = list(map(normalize_text, rows["sample_id"].to_pylist()))

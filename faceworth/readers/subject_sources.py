@@ -15,7 +15,7 @@ from faceworth.readers.sample_summaries import ListedSamples
 from faceworth.readers.tables import TableBatch
 from faceworth.schemas.errors import FaceworthError, StorageError
 from faceworth.schemas.job import Input, Job
-from faceworth.schemas.options import Options
+from faceworth.schemas.options import JobOptions
 
 _GENERIC_NAMES = frozenset({"data", "dataset", "faces", "images", "img", "imgs", "photos"})
 # A table of attributes, such as the expression, has fewer values than there are directories, and a list in which some
@@ -100,7 +100,7 @@ def _is_generic_path(path: str) -> bool:
     return all(is_split_name(name) or name.lower() in _GENERIC_NAMES for name in path.split("/"))
 
 
-def _has_other_subjects(path: str, options: Options) -> bool:
+def _has_other_subjects(path: str, options: JobOptions) -> bool:
     """Return whether `path` is a manifest of existing images whose first rows have several subjects in a directory."""
     try:
         batch = TableBatch(path, read_first_rows(path, options), ())

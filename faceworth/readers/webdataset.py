@@ -23,7 +23,7 @@ from faceworth.readers.tables import BATCH_ROWS
 from faceworth.schemas.columns import normalize_column_name
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Input
-from faceworth.schemas.options import Options
+from faceworth.schemas.options import JobOptions
 from faceworth.schemas.skipped_files import SkippedFiles, SkipReason
 
 match_tar_suffix = re.compile(r"(?i)\.(?:tar|tar\.gz|tgz)$").search
@@ -47,7 +47,7 @@ class _LabelSource(IntEnum):
     CLASS_FIELD = 2  # Of the .json member
 
 
-def list_shard(path: str, source: Input, options: Options, skipped: SkippedFiles) -> Iterator[pa.Table]:
+def list_shard(path: str, source: Input, options: JobOptions, skipped: SkippedFiles) -> Iterator[pa.Table]:
     """List the samples of the shard at `path`, and count the members that are neither images nor their labels."""
     schema = pa.schema(dict.fromkeys(("sample_id", "uri", "subject", "change_token"), pa.string()))
     for batch in batched(_list_samples(path, source, options, skipped), BATCH_ROWS):
@@ -65,7 +65,9 @@ def has_repeated_keys(paths: Sequence[str]) -> bool:
     return any(map(is_image_name, first_names & second_names))
 
 
-def _list_samples(path: str, source: Input, options: Options, skipped: SkippedFiles) -> Iterator[dict[str, str | None]]:
+def _list_samples(
+    path: str, source: Input, options: JobOptions, skipped: SkippedFiles
+) -> Iterator[dict[str, str | None]]:
     """Members are grouped by key, wherever they are in the shard. Without any label, the subject is the directory."""
     images, subjects_by_key = _split_members(path, _list_members(path, skipped), options)
     has_labels = bool(subjects_by_key or options.subject_field)
@@ -94,7 +96,7 @@ def _get_shard_name(path: str, source: Input) -> str:
     return posixpath.basename(path) if relative_path == path else relative_path
 
 
-def _split_members(path: str, members: Iterable[_Member], options: Options) -> tuple[list[_Member], dict[str, str]]:
+def _split_members(path: str, members: Iterable[_Member], options: JobOptions) -> tuple[list[_Member], dict[str, str]]:
     """Return the images, and the subject of each key that has one."""
     images = []
     subjects: dict[_LabelSource, dict[str, str]] = {}
@@ -116,7 +118,7 @@ def _find_subject(image_name: str, subjects_by_key: dict[str, str]) -> str | Non
     return subjects_by_key.get(long_key) or subjects_by_key.get(short_key)
 
 
-def _parse_subject(path: str, member: _Member, options: Options) -> tuple[_LabelSource, str | None]:
+def _parse_subject(path: str, member: _Member, options: JobOptions) -> tuple[_LabelSource, str | None]:
     text = (member.contents or b"").decode("utf-8-sig", "replace").strip()
     if member.name.lower().endswith(".cls"):
         return _LabelSource.CLASS_MEMBER, text if options.subject_field in (None, "cls") else None

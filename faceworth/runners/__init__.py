@@ -8,13 +8,13 @@ import apache_beam as beam
 
 from faceworth.runners.beam_options import parse_beam_options
 from faceworth.schemas.job import Job
-from faceworth.schemas.options import Options, RunnerName
+from faceworth.schemas.options import JobOptions, RunnerName
 
 
 class Runner(Protocol):
     """Where a job's graph runs."""
 
-    def validate_options(self, options: Options) -> Options:
+    def validate_options(self, options: JobOptions) -> JobOptions:
         """Return `options`, completed for this runner, or raise FaceworthError. Nothing is written."""
 
     def validate_job(self, job: Job) -> None:

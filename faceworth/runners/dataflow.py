@@ -29,7 +29,7 @@ from faceworth.runners.errors import wait_for_job
 from faceworth.runners.packaging import build_wheel, list_pinned_requirements
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job
-from faceworth.schemas.options import Options
+from faceworth.schemas.options import JobOptions
 
 _CPU_MACHINE_TYPE = "c3d-standard-8"  # Has bfloat16 instructions
 _MIN_MEMORY_HINT = "min_ram=16GB"
@@ -40,7 +40,7 @@ _THREADS_PER_GPU = 3  # So that the GPU has work while a thread waits for the la
 class DataflowRunner:
     beam_options: PipelineOptions
 
-    def validate_options(self, options: Options) -> Options:
+    def validate_options(self, options: JobOptions) -> JobOptions:
         """Check the cloud options and the paths, and return `options` with the GPU as Dataflow takes it."""
         cloud = self.beam_options.view_as(GoogleCloudOptions)
         missing = [f"--{name}" for name in ("project", "region", "temp_location") if not getattr(cloud, name)]
@@ -107,7 +107,7 @@ class DataflowRunner:
         has_own_image = bool(self.beam_options.view_as(WorkerOptions).sdk_container_image)
         return WorkerStorage(reads_local_files=not self._reaches_service, has_own_environment=has_own_image)
 
-    def _configure_workers(self, options: Options) -> Options:
+    def _configure_workers(self, options: JobOptions) -> JobOptions:
         """With GPUs, return `options` with `gpu` as a resource hint, or as a bare type if every step has them."""
         views = GoogleCloudOptions, WorkerOptions, DebugOptions, StandardOptions
         cloud, workers, debug, standard = map(self.beam_options.view_as, views)

@@ -9,7 +9,7 @@ from faceworth.readers.inputs import list_shards
 from faceworth.readers.listing import SampleLister
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import InputSplit, Job, PathRange
-from faceworth.schemas.options import Options
+from faceworth.schemas.options import JobOptions, Options
 
 _IMAGE_REMEDY = "pass -- --sdk_container_image=IMAGE, with a worker image (docker/Dockerfile) whose environment has"
 
@@ -21,9 +21,12 @@ class WorkerStorage:
     reads_local_files: bool
     has_own_environment: bool  # A user's image; Beam's has neither s3fs nor the launcher's variables.
 
-    def validate_options(self, options: Options) -> None:
+    def validate_options(self, options: JobOptions) -> None:
         """Check the paths in `options`. The launcher copies local models and lists to the output directory."""
-        for path in filter(None, (*options.inputs, options.out, options.calibration)):
+        paths = [*options.inputs, options.out]
+        if isinstance(options, Options) and options.calibration:
+            paths.append(options.calibration)
+        for path in paths:
             self._validate_path(path)
         for text in _list_strings(options):
             if filesystem.is_remote(text):
@@ -54,7 +57,7 @@ class WorkerStorage:
             )
 
 
-def _list_strings(options: Options) -> Iterator[str]:
+def _list_strings(options: JobOptions) -> Iterator[str]:
     for value in asdict(options).values():
         yield from map(str, value if isinstance(value, list) else [value])
 

@@ -12,14 +12,14 @@ from faceworth.inference.hardware import get_cpu_count, require_gpu_driver
 from faceworth.runners.beam_options import set_defaults
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job
-from faceworth.schemas.options import Options
+from faceworth.schemas.options import JobOptions
 
 
 @dataclass(frozen=True)
 class DirectRunner:
     beam_options: PipelineOptions
 
-    def validate_options(self, options: Options) -> Options:
+    def validate_options(self, options: JobOptions) -> JobOptions:
         """Return `options` if this machine can run them."""
         if self.beam_options.view_as(DirectOptions).direct_running_mode != "in_memory":
             raise FaceworthError("remove --direct_running_mode: a local run already uses every core and GPU")

@@ -16,7 +16,7 @@ from faceworth.runners.errors import wait_for_job
 from faceworth.runners.flink_job_server import start_job_server
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job
-from faceworth.schemas.options import Options
+from faceworth.schemas.options import JobOptions
 
 _EMBEDDED_FLINK_VERSION = "2.0"
 
@@ -25,7 +25,7 @@ _EMBEDDED_FLINK_VERSION = "2.0"
 class FlinkRunner:
     beam_options: PipelineOptions
 
-    def validate_options(self, options: Options) -> Options:
+    def validate_options(self, options: JobOptions) -> JobOptions:
         """Return `options`, and read the Flink version and the default parallelism from the cluster."""
         flink = self.beam_options.view_as(FlinkRunnerOptions)
         if flink.flink_submit_uber_jar:

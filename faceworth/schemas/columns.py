@@ -14,7 +14,6 @@ STATUSES = ("ok", "no_face", "unreadable", "no_reference", "copy_of_reference")
 ROLES = ("probe", "reference")
 REFERENCE_ORIGINS = ("given", "selected")
 BANDS = ("deficient", "marginal", "adequate", "excellent")
-SPLITS = ("train", "validation", "test")
 FLAGS = ("wrong_subject", "weak_reference", "wrong_reference", "duplicate_subject", "duplicate_image")
 IDENTITY_ERROR_FLAGS = ("wrong_subject", "wrong_reference")  # Such a label does not describe its image.
 UNTRAINABLE_FLAGS = (*IDENTITY_ERROR_FLAGS, "duplicate_image")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from faceworth.schemas.options import Options, SerFiq
+from faceworth.schemas.options import JobOptions, Options, SerFiq
 from faceworth.schemas.preprocessing import Preprocessing
 
 NumberFormat = Literal["float32", "bfloat16", "float16", "int8"]
@@ -87,12 +87,34 @@ class Job:
 
     id: str
     work_directory: str
-    options: Options
+    options: JobOptions
     inputs: tuple[Input, ...]
     reference_list_path: str | None = None  # Readable by the workers
     detector: ModelSpec = NO_DETECTOR
     comparators: tuple[ModelSpec, ...] = ()
     on_top: tuple[ModelSpec, ...] = ()
+    corrections_path: str | None = None  # Readable by the workers
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether this is a job of `label`, and not of `score`."""
+        return isinstance(self.options, Options)
+
+    @property
+    def label_options(self) -> Options:
+        """The options, for the steps that only `label` runs."""
+        assert isinstance(self.options, Options)
+        return self.options
+
+    @property
+    def writes_report(self) -> bool:
+        """Whether the output includes report.html."""
+        return self.has_labels and self.label_options.report
+
+    @property
+    def calibration_directory(self) -> str | None:
+        """The output directory of the run that `--calibration` names."""
+        return self.label_options.calibration if self.has_labels else None
 
     @property
     def output_directory(self) -> str:

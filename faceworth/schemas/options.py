@@ -17,26 +17,19 @@ SerFiq = Literal["sampled", "expected"]
 RunnerName = Literal["direct", "flink", "dataflow"]
 LayoutName = Literal["auto", "folders", "feret", "frgc", "meds", "multipie", "vggface2"]
 Aligned = Literal["auto", "yes", "no"]
-ExportFormat = Literal["sdd-fiqa", "webdataset", "csv"]
+ExportFormat = Literal["sdd-fiqa", "webdataset", "imagefolder", "csv"]
 type PathLike = str | os.PathLike[str]
 
+SPLITS = ("train", "validation", "test")
 FUSIONS = ("min", "max", "mean")
 
-_RANGES = {"references_per_subject": (1, 100), "augment": (0, 32)}
-_CHOICES = {
-    "scale": Scale,
-    "device": Device,
-    "precision": Precision,
-    "serfiq": SerFiq,
-    "runner": RunnerName,
-    "layout": LayoutName,
-    "aligned": Aligned,
-}
+_MAX_REFERENCES_PER_SUBJECT = 100  # More would hardly change a mean, and multiply the size of the gallery.
+_MAX_VARIANTS_PER_PROBE = 32  # Near the number of distinct pairs of a degradation and a severity
 
 
 @dataclass(frozen=True)
-class Options:
-    """The options of `faceworth label` and `faceworth score`, under the same names. docs/commands.md describes them.
+class JobOptions:
+    """The options that `faceworth label` and `faceworth score` share. docs/commands.md describes them.
 
     Raises:
         FaceworthError: If a value is invalid.
@@ -48,23 +41,67 @@ class Options:
     layout: LayoutName = "auto"
     subject: str | None = None
     subject_field: str | None = None
-    references: list[str] = field(default_factory=list)
-    reference_list: str | None = None
-    references_per_subject: int = 3
-    allow_copies: bool = False
 
     detector: str | None = None
     aligned: Aligned = "auto"
     comparators: list[str] = field(default_factory=list)
     preprocess: list[str] = field(default_factory=list)
     dropout: list[str] = field(default_factory=list)
-    on_top: list[str] = field(default_factory=list)
-    models: list[str] = field(default_factory=list)
     serfiq: SerFiq = "sampled"
     seed: int = 0
     device: Device = "auto"
     precision: Precision = "auto"
 
+    allow_removal: bool = False
+    runner: RunnerName = "direct"
+    gpu: str | None = None
+
+    def __post_init__(self) -> None:
+        validate_choice("--layout", self.layout, get_args(LayoutName))
+        validate_choice("--aligned", self.aligned, get_args(Aligned))
+        validate_choice("--serfiq", self.serfiq, get_args(SerFiq))
+        validate_choice("--precision", self.precision, get_args(Precision))
+        validate_choice("--runner", self.runner, get_args(RunnerName))
+        validate_device(self.device)
+        validate_seed(self.seed)
+        if self.subject is not None:
+            _validate_subject_pattern(self.subject)
+        if self.gpu and self.runner != "dataflow":
+            raise FaceworthError("--gpu requires --runner dataflow; on other runners, use --device cuda")
+        if self.detector == "none" and self.aligned == "no":
+            raise FaceworthError("--aligned no needs a detector; remove --detector none")
+
+    @property
+    def needs_subject_column(self) -> bool:
+        """Whether a manifest or a shard must state each sample's subject."""
+        return False
+
+    @property
+    def needs_images(self) -> bool:
+        """Whether an option requires pixels, so that a manifest's embeddings cannot replace them."""
+        return False
+
+    @property
+    def quality_model_files(self) -> dict[str, str]:
+        """The name and the file of each quality model to run."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Options(JobOptions):
+    """The options of `faceworth label`, under the same names. docs/commands.md describes them.
+
+    Raises:
+        FaceworthError: If a value is invalid.
+    """
+
+    references: list[str] = field(default_factory=list)
+    reference_list: str | None = None
+    references_per_subject: int = 3
+    allow_copies: bool = False
+    corrections: str | None = None
+
+    on_top: list[str] = field(default_factory=list)
     fusion: str = "mean"
     scale: Scale = "anchored"
     min_separation: float = 1.0
@@ -75,37 +112,49 @@ class Options:
     report: bool = True
     thumbnails: bool = False
     slices: list[str] = field(default_factory=list)
-    allow_removal: bool = False
-    runner: RunnerName = "direct"
-    gpu: str | None = None
-    command: Literal["label", "score"] = "label"
+
+    command: str = field(default="label", init=False)  # A key of run.json
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            validate_choice(f"--{name}", getattr(self, name), get_args(choices))
-        if self.gpu and self.runner != "dataflow":
-            raise FaceworthError("--gpu requires --runner dataflow; on other runners, use --device cuda")
-        if self.detector == "none" and self.aligned == "no":
-            raise FaceworthError("--aligned no needs a detector; remove --detector none")
-        for name, (low, high) in _RANGES.items():
-            value = getattr(self, name)
-            if not (isinstance(value, int) and low <= value <= high):
-                raise FaceworthError(f"--{name.replace('_', '-')} must be an integer from {low} to {high}, not {value}")
-        if self.command == "label" and self.models:
-            raise FaceworthError("--model is an option of `faceworth score`, `evaluate` and `report`")
-        validate_seed(self.seed)
+        super().__post_init__()
+        validate_choice("--scale", self.scale, get_args(Scale))
+        _validate_range("--references-per-subject", self.references_per_subject, 1, _MAX_REFERENCES_PER_SUBJECT)
+        _validate_range("--augment", self.augment, 0, _MAX_VARIANTS_PER_PROBE)
         if not math.isfinite(self.min_separation):
             raise FaceworthError("--min-separation must be a finite number")
-        try:
-            if self.subject is not None and not re.compile(self.subject).groups:
-                raise re.error("it has no group to capture the subject")
-        except re.error as error:
-            raise FaceworthError(f"--subject '{self.subject}' is invalid: {error}") from None
 
     @property
     def needs_subject_column(self) -> bool:
-        """Whether a manifest or a shard must state each sample's subject."""
-        return self.command == "label" and not self.subject
+        """True, unless `subject` extracts each subject from the sample's id."""
+        return not self.subject
+
+    @property
+    def needs_images(self) -> bool:
+        """Whether degraded variants are requested."""
+        return self.augment > 0
+
+
+@dataclass(frozen=True)
+class ScoreOptions(JobOptions):
+    """The options of `faceworth score`, under the same names. docs/commands.md describes them.
+
+    Raises:
+        FaceworthError: If a value is invalid.
+    """
+
+    models: list[str] = field(default_factory=list)
+
+    command: str = field(default="score", init=False)  # A key of run.json
+
+    @property
+    def needs_images(self) -> bool:
+        """Whether a quality model is requested."""
+        return len(self.models) > 0
+
+    @property
+    def quality_model_files(self) -> dict[str, str]:
+        """The name and the file of each `--model`."""
+        return parse_name_value_pairs(self.models, "--model")
 
 
 def validate_seed(seed: int) -> None:
@@ -120,13 +169,31 @@ def validate_device(device: str) -> None:
 
 
 def validate_choice(option: str, value: object, choices: Collection[str]) -> None:
+    """Raise FaceworthError unless `value` is among the `choices` of `option`."""
     if value not in choices:
         raise FaceworthError(f"{option} must be one of {', '.join(choices)}, not {value!r}")
 
 
 def parse_name_value_pairs(values: list[str], option: str) -> dict[str, str]:
     """Split the repeated NAME[=VALUE] arguments of `option`. A bare name has an empty value."""
-    pairs = {name: value for name, _, value in (text.partition("=") for text in values)}
-    if len(pairs) < len(values):
-        raise FaceworthError(f"{option} has the same name twice: {', '.join(values)}")
+    pairs = {}
+    for text in values:
+        name, _, value = text.partition("=")
+        if name in pairs:
+            raise FaceworthError(f"{option} has the same name twice: {', '.join(values)}")
+        pairs[name] = value
     return pairs
+
+
+def _validate_range(option: str, value: object, minimum: int, maximum: int) -> None:
+    if not (isinstance(value, int) and minimum <= value <= maximum):
+        raise FaceworthError(f"{option} must be an integer from {minimum} to {maximum}, not {value}")
+
+
+def _validate_subject_pattern(pattern: str) -> None:
+    try:
+        group_count = re.compile(pattern).groups
+    except re.error as error:
+        raise FaceworthError(f"--subject '{pattern}' is invalid: {error}") from None
+    if group_count == 0:
+        raise FaceworthError(f"--subject '{pattern}' is invalid: it has no group to capture the subject")

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from faceworth.schemas.columns import BANDS, FLAGS, SPLITS, list_quality_names
+from faceworth.schemas.columns import BANDS, FLAGS, list_quality_names
 from faceworth.schemas.job import ModelSpec
-from faceworth.schemas.options import Options
+from faceworth.schemas.options import SPLITS, Options
 from faceworth.schemas.run import Calibration
 from faceworth.scoring import utility
 from faceworth.scoring.groups import find_people

@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 from faceworth import filesystem
 from faceworth.filesystem import parquet_files
 from faceworth.filesystem.directories import list_files
-from faceworth.schemas.columns import SPLITS
 from faceworth.schemas.errors import FaceworthError, NewerFormatError, StorageError
-from faceworth.schemas.options import PathLike, validate_choice
+from faceworth.schemas.options import SPLITS, PathLike, validate_choice
 from faceworth.schemas.run import FORMAT_VERSION, Calibration, Run
 
 STAGING_DIRECTORY = ".staging"

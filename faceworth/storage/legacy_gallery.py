@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from faceworth.schemas.columns import REFERENCE_SCHEMA, SPLITS, cast_to_schema
+from faceworth.schemas.columns import REFERENCE_SCHEMA, cast_to_schema
 from faceworth.schemas.fingerprints import hash_keys
+from faceworth.schemas.options import SPLITS
 from faceworth.scoring.gallery import GalleryMoments
 from faceworth.scoring.groups import PEOPLE_SCHEMA, group_people
 from faceworth.scoring.identity import MAX_SAMPLED_IMAGES, IdentityModel, find_checkable_images

@@ -34,7 +34,7 @@ def publish_run(job: Job, run: Run) -> None:
     staging_directory = get_staging_directory(job)
     assert_owner(directory, job.id)
     run_json = json.dumps(asdict(run), indent=2).encode()
-    if not job.options.report and has_signature(f"{directory}/report.html", OutputKind.REPORT):
+    if not job.writes_report and has_signature(f"{directory}/report.html", OutputKind.REPORT):
         filesystem.delete_files([f"{directory}/report.html"])
     if not filesystem.is_remote(directory):
         filesystem.write_bytes(f"{staging_directory}/run.json", run_json)

@@ -7,8 +7,9 @@ from importlib.metadata import distributions
 from typing import Any
 
 from faceworth import __version__
-from faceworth.schemas.columns import BANDS, FLAGS, REFERENCE_ORIGINS, ROLES, SPLITS, STATUSES
+from faceworth.schemas.columns import BANDS, FLAGS, REFERENCE_ORIGINS, ROLES, STATUSES
 from faceworth.schemas.job import FACE_TABLE, QUALITY_PREFIX, ModelSpec
+from faceworth.schemas.options import SPLITS
 from faceworth.schemas.run import FORMAT_VERSION, Run
 from faceworth.schemas.stages import CalibratedRun, LabelCounts, Plan, StageResult
 from faceworth.storage.embedding_store import open_embedding_store

@@ -83,4 +83,4 @@ def resolve_links(path: str) -> str:
 
 def _list_input_paths(run: Run) -> list[str]:
     sources = [source["path"] for source in run.inputs] if run.options["inputs"] else []
-    return list(filter(None, [*sources, run.options["reference_list"]]))
+    return list(filter(None, [*sources, run.options.get("reference_list")]))

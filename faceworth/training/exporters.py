@@ -16,7 +16,7 @@ from faceworth import filesystem
 from faceworth.filesystem.prefetch import prefetch
 from faceworth.inference.hardware import get_cpu_count
 from faceworth.readers.crops import encode_crop, read_crops
-from faceworth.schemas.columns import SPLITS
+from faceworth.schemas.options import SPLITS
 
 _SAMPLES_PER_SHARD = 10_000
 _ROWS_PER_TASK = 64

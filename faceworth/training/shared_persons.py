@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from faceworth.evaluation.persons import ALIAS_COLUMNS, Link, identify_persons, list_alias_links
 from faceworth.evaluation.training_digest import NO_KEY, hash_personal_names, parse_image_keys
-from faceworth.schemas.columns import SPLITS
 from faceworth.schemas.fingerprints import hash_keys
+from faceworth.schemas.options import SPLITS
 from faceworth.schemas.run import Calibration, Run
 from faceworth.scoring.embeddings import has_embedding
 from faceworth.storage.labels import find_variants, has_flag

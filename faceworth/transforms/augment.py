@@ -72,7 +72,7 @@ class ListVariantsFn(RangeFn):
         sources = pa.table(columns).filter(is_probe)
         row_counts = np.add.reduceat(is_probe, [block.offset for block in partition.blocks], dtype=int)
         row_counts = row_counts[row_counts > 0]
-        for number in range(1, 1 + run.job.options.augment):
+        for number in range(1, 1 + run.job.label_options.augment):
             variants = _draw_variants(sources, number, run.job.options.seed)
             name = f"99999{number:02d}-{partition.name.replace('-', '')}"  # Sorts after the sources' partitions
             files.work_directory.write_table(WorkFile.SAMPLES, variants, name)

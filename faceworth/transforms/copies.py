@@ -20,10 +20,10 @@ _CACHED_CROP_COUNT = 1024  # The pairs are ordered by row, so an image is rarely
 def find_originals(job: Job, images: ImageRows) -> np.ndarray:
     """Return for each of `images` the row of the best copy of its photo, which is its own unless it is a repeat."""
     mask = has_value(images.table, "status", "ok") & images.get_mask("has_subject")
-    if job.options.allow_copies and not job.has_images:
+    if job.label_options.allow_copies and not job.has_images:
         return np.arange(len(images))
     pairs = find_identical_pairs(images, mask, job.has_images)
-    if job.has_images and not job.options.allow_copies:
+    if job.has_images and not job.label_options.allow_copies:
         mask[pairs[:, 1]] = False
         pairs = np.concatenate([pairs, _find_near_copies(job, images, mask)])
     file_sizes = np.zeros(len(images), np.int64)

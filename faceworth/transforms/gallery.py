@@ -58,7 +58,9 @@ class WriteReferencesFn(RangeFn):
             images = files.read_images(partition)
             checks = files.work_directory.read_table(WorkFile.IDENTITY_CHECKS, partition.name)
             matches = files.work_directory.read_table(WorkFile.MATCHES, partition.name)
-            roles = assign_roles(images, checks, matches, files.gallery.people, files.gallery.model, run.job.options)
+            roles = assign_roles(
+                images, checks, matches, files.gallery.people, files.gallery.model, run.job.label_options
+            )
             files.work_directory.write_table(WorkFile.ROLES, roles, partition.name)
             references = _select_new_references(images, roles)
             files.gallery.write_shard(ShardKind.REFERENCES, files.get_shard_index(partition.name), references)

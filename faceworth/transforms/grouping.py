@@ -40,10 +40,10 @@ class GroupBySubject(beam.PTransform):
 def assign_subjects(run: StoredRun) -> AssignedRun:
     """Under `--calibration`, the embeddings are from here on concatenated in that run's order."""
     write_subject_ranges(run)
-    if not run.job.options.calibration:
+    if not run.job.calibration_directory:
         return AssignedRun(run.plan, run.dimensions)
     inherited = GalleryStore(open_work_directory(run.job), WorkFile.INHERITED)
-    CalibrationRun(run.job.options.calibration).copy_gallery(inherited, run.dimensions)
+    CalibrationRun(run.job.calibration_directory).copy_gallery(inherited, run.dimensions)
     return AssignedRun(run.plan, inherited.model.dimensions)
 
 

@@ -92,8 +92,8 @@ def create_import_plan(summary: ElementSummary, job: Job) -> ImportPlan:
     if not (job.comparators and job.has_images):
         job = resolve_models(job, normalized_columns)
         job = job if job.options.runner == "direct" else stage_weights(job)
-    if job.options.calibration:
-        CalibrationRun(job.options.calibration).validate_job(job)
+    if job.calibration_directory:
+        CalibrationRun(job.calibration_directory).validate_job(job)
     # A power of two, so that a growing input rarely moves samples to other splits
     split_count = 2 ** max(math.ceil(math.log2(summary.element_count / _MAX_MEAN_SPLIT_ROWS)), 0)
     return ImportPlan(job, columns, elements.find_key_columns(columns, job.options)[0], split_count)

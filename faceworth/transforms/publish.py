@@ -93,7 +93,7 @@ class PublishFn(TaskFn):
             if record is None or record.id != job.id:
                 self.report_progress(job, 0)
                 record = reader.run
-                if job.options.report:
+                if job.writes_report:
                     _write_report(job, reader, reduce(add, scans))
                 publishing.publish_run(job, record)
             publishing.delete_temporary_files(job, record)
@@ -109,6 +109,8 @@ def _write_report(job: Job, reader: RunReader, scan: ReportScan) -> None:
 
     pa.default_memory_pool().release_unused()  # The evaluation allocates through NumPy, which cannot reuse it.
     evaluation = create_evaluator(reader).evaluate(scan=scan.subjects)
-    report = Report(reader, evaluation, scan.labels, slices=job.options.slices, thumbnails=job.options.thumbnails)
+    report = Report(
+        reader, evaluation, scan.labels, slices=job.label_options.slices, thumbnails=job.label_options.thumbnails
+    )
     path = f"{publishing.get_staging_directory(job)}/report.html"
-    filesystem.write_bytes(path, report.render_html().encode(), private=job.options.thumbnails)
+    filesystem.write_bytes(path, report.render_html().encode(), private=job.label_options.thumbnails)

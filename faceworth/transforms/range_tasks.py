@@ -27,7 +27,9 @@ class RangeFiles:
         self.work_directory = open_work_directory(run.job)
         self.ranges = SubjectRanges(run)
         self.gallery = GalleryStore(self.work_directory)
-        self.inherited = GalleryStore(self.work_directory, WorkFile.INHERITED) if run.job.options.calibration else None
+        self.inherited = (
+            GalleryStore(self.work_directory, WorkFile.INHERITED) if run.job.calibration_directory else None
+        )
 
     @cached_property
     def inherited_centroid_counts(self) -> list[int]:

@@ -55,7 +55,7 @@ def list_scan_tasks(reader: RunReader) -> Iterator[ScanTask]:
 
     A run without a report has none.
     """
-    if reader.run.options["report"]:
+    if reader.run.options.get("report"):
         files = locate_label_files(reader)
         for task_files in batched(files, max(math.isqrt(len(files)), _MIN_FILES_PER_TASK)):
             yield ScanTask(reader, task_files)

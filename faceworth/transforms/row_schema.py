@@ -86,7 +86,7 @@ def predict_row_schema(job: Job, element_type: Any) -> RowSchema:
         manifests = [read_first_rows(path, job.options) for path in paths]
     comparator_names = job.comparator_names or _predict_comparator_names(job, manifests)
     schema = create_labels_schema(
-        comparator_names, parse_name_value_pairs(job.options.on_top, "--on-top"), job.options.augment > 0
+        comparator_names, parse_name_value_pairs(job.label_options.on_top, "--on-top"), job.label_options.augment > 0
     )
     extra_schema = unify_extra_fields(table.field(name) for table in manifests for name in list_extra_columns(table))
     return RowSchema(append_extra_fields(schema, extra_schema), is_partial=job.reads_pcollection and not manifests)

@@ -103,10 +103,10 @@ def _score_range(partition: Partition, run: GalleryRun, files: RangeFiles) -> Ra
     }
     files.ranges.write_results(WorkFile.MEAN_SCORES, partition.name, pa.table(columns))
     probe_rows = np.flatnonzero(is_scored)
-    if job.options.augment:
+    if job.label_options.augment:
         pool_means = ImageRows(images.table.select(_POSITION_COLUMNS).take(probe_rows), pools.compute_means(probe_rows))
         files.ranges.write_results(WorkFile.POOL_MEANS, partition.name, pool_means.to_table())
-    if job.options.write_scores:
+    if job.label_options.write_scores:
         path = f"{get_staging_directory(job)}/scores/{format_part_file_name(partition.name, job.id)}"
         write_scores(path, images.take(probe_rows), files.gallery.iter_references(), run.dimensions)
     return RangeStatistics(partition.name, unflagged.statistics, flagged.statistics)
@@ -147,7 +147,7 @@ def calibrate_run(run: GalleryRun, statistics: Iterable[RangeStatistics]) -> Cal
     names = run.job.comparator_names
     unflagged = {name: sum((item.unflagged[name] for item in ordered), ScoreStatistics()) for name in names}
     totals = {name: sum((item.flagged[name] for item in ordered), unflagged[name]) for name in names}
-    directory = run.job.options.calibration
+    directory = run.job.calibration_directory
     if not directory:
         _validate_separation(run.job, totals, {name: compute_calibration(name, totals[name]) for name in names})
         calibration = {name: compute_calibration(name, unflagged[name]) for name in names}
@@ -167,9 +167,9 @@ def _validate_separation(
         name: (total.mated.mean - total.non_mated.mean) / calibration[name].combined_std
         for name, total in totals.items()
     }
-    min_separation = job.options.min_separation
+    min_separation = job.label_options.min_separation
     # A batch of poor images has a low d′ on an earlier run's scale, and only wrong subjects have none.
-    limit = min(min_separation, _CHANCE_SEPARATION) if job.options.calibration else min_separation
+    limit = min(min_separation, _CHANCE_SEPARATION) if job.calibration_directory else min_separation
     if max(d_primes.values()) < limit:
         values = ", ".join(f"{name} {d_prime:.2f}" for name, d_prime in d_primes.items())
         raise FaceworthError(

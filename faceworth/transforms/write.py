@@ -42,7 +42,9 @@ class WriteLabelsFn(RangeFn):
     def process(self, partition: Partition, run: CalibratedRun) -> Iterator[LabelCounts]:
         with self.track_task(run, partition.row_count):
             job = run.job
-            schema = create_labels_schema(job.comparator_names, [s.name for s in job.on_top], job.options.augment > 0)
+            schema = create_labels_schema(
+                job.comparator_names, [s.name for s in job.on_top], job.label_options.augment > 0
+            )
             columns = _compute_columns(partition, run, self.open_files(run))
             labels = stage_rows(run, partition, "labels", schema, columns)
         yield _count_labels(labels)
@@ -54,7 +56,7 @@ def _compute_columns(partition: Partition, run: CalibratedRun, files: RangeFiles
     results = files.read_mean_scores(partition)
     columns = {name: table[name] for table in (samples, faces, results) for name in table.column_names}
     columns |= label_columns.compute_role_columns(faces, np.asarray(results["reference_origin"].is_valid()))
-    columns |= label_columns.compute_utility_columns(results, run.calibration, run.job.options)
+    columns |= label_columns.compute_utility_columns(results, run.calibration, run.job.label_options)
     columns |= label_columns.compute_identity_columns(samples["subject_key"].to_numpy(), results, files.gallery.people)
     return columns
 

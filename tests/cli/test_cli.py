@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from faceworth.cli import main
-from faceworth.cli.arguments import create_parser
+from faceworth.cli.parser import create_parser
 from tests.helpers import FACEWORTH, install_package, read_rows_by_id, run_cli
 
 
@@ -96,7 +96,7 @@ def test_dry_run_prints_counts_validates_models_and_writes_nothing(dataset, caps
     ("code", "forbidden_modules"),
     [
         (
-            "from faceworth.cli import arguments; arguments.create_parser().format_help()",
+            "from faceworth.cli import parser; parser.create_parser().format_help()",
             {"apache_beam", "torch", "pyarrow"},
         ),
         ("faceworth.read_labels(sys.argv[1])", {"apache_beam", "torch"}),

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import faceworth
-from faceworth.commands.job import create_job, parse_options
+from faceworth.commands.job import create_job
+from faceworth.commands.keywords import parse_options
 from faceworth.commands.unchanged_run import find_unchanged_run
 
 

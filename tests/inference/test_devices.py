@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from faceworth import FaceworthError
-from faceworth.commands.job import create_job, parse_options
+from faceworth.commands.job import create_job
+from faceworth.commands.keywords import parse_options
 from faceworth.inference import hardware
 from faceworth.inference.backends import torch_network, torch_operators
 from faceworth.inference.crop_network import load_crop_network

@@ -13,7 +13,8 @@ from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 
 from faceworth import FaceworthError
-from faceworth.commands.job import create_job, parse_options
+from faceworth.commands.job import create_job
+from faceworth.commands.keywords import parse_options
 from faceworth.inference.backends.torch_network import load_torch_network
 from faceworth.inference.convention_check import is_clearly_better
 from faceworth.inference.cpu_loading import load_cpu_network

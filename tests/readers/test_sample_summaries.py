@@ -5,7 +5,7 @@ import pytest
 
 import faceworth
 from faceworth import FaceworthError
-from faceworth.commands.job import parse_options
+from faceworth.commands.keywords import parse_options
 from faceworth.commands.label import plan_job
 from faceworth.storage.work_directory import WorkFile, open_work_directory
 from faceworth.transforms import PlanRun

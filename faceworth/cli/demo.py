@@ -1,0 +1,28 @@
+"""The command line of `faceworth demo`."""
+
+from argparse import ArgumentParser
+from typing import Any
+
+from faceworth.cli import formatting
+from faceworth.cli.shared_arguments import add_model_group
+
+SUMMARY = "label degraded copies of packaged portraits, without any input"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """Add the arguments of `demo` to `parser`."""
+    add = parser.add_argument
+    add("--out", dest="output_directory", default="demo", metavar="DIR", help="write the run to DIR (default: demo)")
+    add("--offline", action="store_true", help="download nothing, and use weight-free comparators")
+    add_model_group(parser)
+
+
+def run_command(output_directory: str, **options: Any) -> None:
+    """Run `demo` and print its result."""
+    from faceworth.commands.demo import compute_mean_labels, run_demo
+
+    print(formatting.format_summary(run_demo(output_directory, **options)))
+    mean_labels = compute_mean_labels(output_directory)
+    rows = [[name, *(f"{label:.0f}" for label in labels)] for name, labels in mean_labels.items()]
+    print("\nMean label by degradation (an image without a detectable face counts as 0):")
+    print(formatting.format_table([["severity", *"12345"], *rows]))
