@@ -12,11 +12,11 @@ import numpy as np
 
 from benchmarks.measure import measure_min_seconds
 from benchmarks.workload import Models, write_default_size_models, write_images
-from faceworth.inference import serfiq
 from faceworth.inference.batches import ImageBatch
 from faceworth.inference.hardware import get_cpu_count, list_gpus
 from faceworth.inference.loader import ImageLoader
 from faceworth.inference.search import CANVAS_SIDE, ImageTask
+from faceworth.models import serfiq
 from faceworth.models.weights import compute_sha256
 from faceworth.readers.images import read_images
 from faceworth.schemas.job import InferenceConfig, ModelSpec

@@ -8,8 +8,8 @@ from apache_beam.transforms import core
 
 import faceworth
 from benchmarks.networks import write_iresnet50
-from faceworth.inference.comparators import NeuralComparator
 from faceworth.inference.hardware import list_gpus
+from faceworth.models.comparators import NeuralComparator
 from faceworth.storage import partitions
 from tests.helpers import ROOT, SyntheticDataset, require_resource
 

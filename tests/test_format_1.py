@@ -43,7 +43,7 @@ def test_rerun_reuses_the_stored_embeddings(fixture_directory, monkeypatch):
     output_directory = fixture_directory / "from_images"
     expected_labels = faceworth.read_labels(output_directory).drop_columns(["uri", "portrait_misses"])
     expected_tables = faceworth.read_run(output_directory).tables
-    monkeypatch.setattr("faceworth.inference.comparators.NeuralComparator.embed_crops", None)  # Any inference raises.
+    monkeypatch.setattr("faceworth.models.comparators.NeuralComparator.embed_crops", None)  # Any inference raises.
     assert label_photos(fixture_directory, output_directory, precision="float32").tables == expected_tables
     labels = faceworth.read_labels(output_directory)
     assert labels["occlusion"].is_valid() == labels["error"].is_null()

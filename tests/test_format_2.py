@@ -42,7 +42,7 @@ def test_every_command_reads_the_runs(directory):
 
 def test_rerun_reuses_the_stored_embeddings(directory, monkeypatch):
     expected = faceworth.read_labels(directory / "labelled")
-    monkeypatch.setattr("faceworth.inference.comparators.NeuralComparator.embed_crops", None)  # Any inference raises.
+    monkeypatch.setattr("faceworth.models.comparators.NeuralComparator.embed_crops", None)  # Any inference raises.
     assert label_photos(directory, "labelled")["label"] == expected["label"]
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from faceworth.imaging.alignment import ALIGNED_SIDE, TEMPLATE, compute_alignment_transforms
-from faceworth.inference.detectors import MtcnnDetector
 from faceworth.models.cache import Arrays, load_cached_arrays
+from faceworth.models.detectors import MtcnnDetector
 from faceworth.schemas.fingerprints import compute_digest
 
 _BORDER = 24  # The detector misses a face that fills its canvas.

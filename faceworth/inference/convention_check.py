@@ -10,10 +10,10 @@ from functools import cache
 import cv2
 import numpy as np
 
-from faceworth.inference.serfiq import l2_normalize
 from faceworth.models import onnx_graph
 from faceworth.models.network import Network
 from faceworth.models.onnxruntime_network import load_onnxruntime_network
+from faceworth.models.serfiq import l2_normalize
 from faceworth.schemas.job import ModelSpec
 from faceworth.schemas.preprocessing import IMAGENET, RAW_PIXELS, UNIT_RANGE, Preprocessing
 

@@ -13,12 +13,12 @@ from faceworth.imaging.arrays import Array, select_indices
 from faceworth.imaging.portrait import compute_portrait_measures
 from faceworth.imaging.pyramid import Pyramids
 from faceworth.inference.batches import FaceRequests, FaceResults, ImageBatch, create_results
-from faceworth.inference.comparators import Comparator, NeuralComparator, QualityModel, TextureComparator
-from faceworth.inference.detectors import Detector, MtcnnDetector, ScrfdDetector
 from faceworth.inference.face_selection import select_primary_faces, suppress_overlaps
 from faceworth.inference.search import CANVAS_SIDE, CERTAIN_CONFIDENCE
-from faceworth.inference.serfiq import l2_normalize
+from faceworth.models.comparators import Comparator, NeuralComparator, QualityModel, TextureComparator
+from faceworth.models.detectors import Detector, MtcnnDetector, ScrfdDetector
 from faceworth.models.network import Network
+from faceworth.models.serfiq import l2_normalize
 from faceworth.schemas.job import FACE_TABLE, InferenceConfig, ModelSpec, Runtime
 
 

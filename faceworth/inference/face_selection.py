@@ -5,7 +5,7 @@ import math
 from array_api_compat import array_namespace
 
 from faceworth.imaging.arrays import Array
-from faceworth.inference.detectors import MIN_CONFIDENCE
+from faceworth.models.detectors import MIN_CONFIDENCE
 
 _MAX_IOU = 0.4
 _SUPPRESSION_ROUNDS = 6  # Equals greedy suppression for chains of up to this many overlapping boxes

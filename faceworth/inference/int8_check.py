@@ -8,9 +8,9 @@ import numpy as np
 from faceworth.inference.backends.openvino_runtime import openvino
 from faceworth.inference.cpu_loading import load_cpu_network
 from faceworth.inference.int8_samples import crop_check_faces
-from faceworth.inference.serfiq import l2_normalize
 from faceworth.models.cache import Arrays, load_cached_arrays
 from faceworth.models.network import Network
+from faceworth.models.serfiq import l2_normalize
 from faceworth.schemas.job import ModelSpec
 
 # In points of the utility score, for 99% of the probes

@@ -10,7 +10,7 @@ from PIL import ImageOps
 
 from faceworth.imaging.degradations import DEGRADATIONS, PORTRAIT_SIDE, degrade_portrait
 from faceworth.imaging.sample_faces import SampleFace, build_pyramids, load_sample_faces
-from faceworth.inference.comparators import crop_faces
+from faceworth.models.comparators import crop_faces
 from faceworth.schemas.job import ModelSpec
 
 _CALIBRATION_SUBJECT_COUNT = 3

@@ -14,8 +14,8 @@ from faceworth.imaging.crops import Source, get_min_preview_box_width, select_cr
 from faceworth.imaging.decode import EncodedImage, ImageDecodeError, floor_to_power_of_two
 from faceworth.imaging.variants import Recipe, select_variant_source
 from faceworth.inference.batches import FaceRequests, FaceResults
+from faceworth.models.detectors import CANVAS_SIDE
 
-CANVAS_SIDE = 256
 # The canvas side, and the border as a fraction of the image's longer side. The border finds very tight crops, and the
 # larger canvases find small faces.
 _SEARCHES = ((CANVAS_SIDE, 0.0), (CANVAS_SIDE, 0.5), (640, 0.0), (1280, 0.0))

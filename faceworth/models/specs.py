@@ -123,7 +123,7 @@ def _resolve_on_top(options: Options, comparators: tuple[ModelSpec, ...]) -> tup
     specs = []
     comparator_hashes = {comparator.name: comparator.sha256 for comparator in comparators}
     for name, file in parse_name_value_pairs(options.on_top, "--on-top").items():
-        from faceworth.inference.on_top import OnTopModel  # Imports torch
+        from faceworth.models.on_top import OnTopModel  # Imports torch
 
         if not (name in comparator_hashes and file):
             raise FaceworthError(f"--on-top {name}: write NAME=FILE with the name of a comparator of this run")

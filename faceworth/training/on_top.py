@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from tqdm.auto import trange
 
-from faceworth.inference.on_top import DROPOUT, OnTopModel, scale_inputs
+from faceworth.models.on_top import DROPOUT, OnTopModel, scale_inputs
 
 _BATCH_SIZE = 1024
 

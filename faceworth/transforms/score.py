@@ -133,7 +133,7 @@ def compute_on_top_columns(job: Job, embeddings: np.ndarray, dimensions: Mapping
 
 
 def _compute_on_top_serfiq(spec: ModelSpec, embeddings: np.ndarray, seed: int) -> np.ndarray:
-    from faceworth.inference.on_top import OnTopModel  # Imports torch
+    from faceworth.models.on_top import OnTopModel  # Imports torch
 
     model = OnTopModel.load(fetch_staged_weights(spec).path)
     if model.dimension != embeddings.shape[1]:

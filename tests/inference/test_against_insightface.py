@@ -7,10 +7,10 @@ from insightface.model_zoo.scrfd import SCRFD
 from insightface.utils.face_align import norm_crop
 
 from faceworth.imaging.crops import decode_aligned_crop
-from faceworth.inference.comparators import NeuralComparator
 from faceworth.inference.cpu_loading import load_cpu_network
-from faceworth.inference.detectors import ScrfdDetector
 from faceworth.inference.face_selection import suppress_overlaps
+from faceworth.models.comparators import NeuralComparator
+from faceworth.models.detectors import ScrfdDetector
 from tests.helpers import compute_cosine
 from tests.inference.helpers import FLOAT32, create_spec
 

@@ -16,9 +16,9 @@ from faceworth import FaceworthError
 from faceworth.imaging.crops import decode_aligned_crop
 from faceworth.imaging.decode import EncodedImage
 from faceworth.inference import engine, slots
-from faceworth.inference.comparators import NeuralComparator
 from faceworth.inference.loader import ImageLoader
 from faceworth.inference.search import ImageTask
+from faceworth.models.comparators import NeuralComparator
 from faceworth.readers.images import read_images
 from faceworth.schemas.job import NO_DETECTOR
 from tests.helpers import wait_until

@@ -11,7 +11,7 @@ from PIL import Image
 import faceworth
 from benchmarks import identity_errors
 from faceworth import FaceworthError
-from faceworth.inference.comparators import NeuralComparator
+from faceworth.models.comparators import NeuralComparator
 from tests import planted
 from tests.helpers import encode_image, read_rows_by_id
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from faceworth.inference.serfiq import compute_serfiq, draw_masks
+from faceworth.models.serfiq import compute_serfiq, draw_masks
 from faceworth.schemas.errors import FaceworthError
 
 DROPOUT = 0.5

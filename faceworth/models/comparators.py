@@ -11,8 +11,8 @@ from array_api_compat import array_namespace
 from faceworth.imaging.alignment import ALIGNED_SIDE, compute_alignment_transforms, compute_facenet_transforms
 from faceworth.imaging.arrays import Array, copy_to_host
 from faceworth.imaging.pyramid import Pyramids
-from faceworth.inference.serfiq import SerFiqHead
 from faceworth.models.network import Network
+from faceworth.models.serfiq import SerFiqHead
 from faceworth.schemas.job import InferenceConfig, ModelSpec, Runtime
 
 

@@ -10,10 +10,10 @@ from array_api_compat import array_namespace
 
 from faceworth.imaging.alignment import FACE_LENGTH
 from faceworth.imaging.arrays import Array, copy_to_host, select_indices
-from faceworth.inference.search import CANVAS_SIDE
 from faceworth.models.network import Network
 from faceworth.schemas.job import Runtime
 
+CANVAS_SIDE = 256  # Pixels of the canvas that every image is searched on first
 MIN_CONFIDENCE = 0.3  # Low, because poor faces are what a quality model must see.
 _MAX_CANDIDATES = 128
 _STRIDES = (8, 16, 32)

@@ -8,10 +8,10 @@ import pytest
 import torch
 from facenet_pytorch import InceptionResnetV1
 
-from faceworth.inference import serfiq
-from faceworth.inference.comparators import NeuralComparator
 from faceworth.inference.cpu_loading import load_cpu_network
+from faceworth.models import serfiq
 from faceworth.models.checkpoints import load_state_dict
+from faceworth.models.comparators import NeuralComparator
 from faceworth.models.network import LinearLayer
 from faceworth.schemas.job import InferenceConfig
 from tests.inference.helpers import create_spec, load_known_crops
