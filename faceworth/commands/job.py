@@ -51,7 +51,7 @@ def open_job(inputs: Any, out: PathLike, *, dataset: str | None = None, **option
 
 
 def create_job(options: JobOptions) -> Job:
-    """Run every check that needs no listing, the quick ones before any download."""
+    """Return the job of `options`, after every check that needs no listing. The quick ones precede any download."""
     if not options.inputs:
         raise FaceworthError("no input was given")
     job = _create_unresolved_job(options, detect_inputs(options))

@@ -64,17 +64,20 @@ def run_job(options: JobOptions, beam_options: Sequence[str], show_progress: boo
     with unwrap_worker_errors():
         runner = create_runner(options.runner, beam_options)
         with lock_and_stage_job(create_job(runner.validate_options(options))) as job:
-            if run := find_unchanged_run(job):
-                delete_temporary_files(job, run)
-                return run
-            with runner.create_pipeline(job) as pipeline, show_progress_bar(job) if show_progress else nullcontext():
-                _ = pipeline | (LabelFaces(job) if job.has_labels else ScoreFaces(job))
+            unchanged_run = find_unchanged_run(job)
+            if unchanged_run is not None:
+                delete_temporary_files(job, unchanged_run)
+                return unchanged_run
+            graph = LabelFaces(job) if job.has_labels else ScoreFaces(job)
+            progress_bar = show_progress_bar(job) if show_progress else nullcontext()
+            with runner.create_pipeline(job) as pipeline, progress_bar:
+                _ = pipeline | graph
                 was_submitted = runner.run_pipeline(pipeline)
     return read_run(options.out) if was_submitted else None
 
 
 def plan_job(options: JobOptions, beam_options: Sequence[str]) -> Plan:
-    """--dry-run: list and validate on this machine, without writing to the output directory."""
+    """Return the plan for `--dry-run`. It lists and validates on this machine, and writes no output."""
     with unwrap_worker_errors(), tempfile.TemporaryDirectory() as work_directory:
         runner = create_runner(options.runner, beam_options)
         job = create_job(runner.validate_options(options))

@@ -35,7 +35,7 @@ def find_unchanged_run(job: Job) -> Run | None:
 
 def _is_worth_scanning(job: Job, run: Run) -> bool:
     is_local = job.options.runner == "direct" and not any(filesystem.is_remote(source.path) for source in job.inputs)
-    has_same_options = asdict(job.options) == run.options | {"allow_removal": job.options.allow_removal}
+    has_same_options = asdict(job.options) == {**run.options, "allow_removal": job.options.allow_removal}
     return (
         is_local
         and has_only_directories(job)

@@ -31,6 +31,7 @@ class LabelFaces(DataclassTransform):
     job: Job
 
     def expand(self, source: Any) -> beam.PCollection[str]:  # Beam accepts no union of PBegin and PCollection.
+        """Plan, embed, check the identities, score and write."""
         embed = EmbedFaces(self.job.accelerator)
         embedded_runs = source | PlanRun(self.job) | embed
         calibrated_runs = embedded_runs | GatherReferences(self.job.accelerator) | ScoreProbes()

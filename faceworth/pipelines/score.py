@@ -20,4 +20,5 @@ class ScoreFaces(DataclassTransform):
     job: Job
 
     def expand(self, source: Any) -> beam.PCollection[Run]:
+        """Plan, embed and write."""
         return source | PlanRun(self.job) | EmbedBlocks(self.job.accelerator) | WriteQualities()

@@ -21,8 +21,10 @@ from faceworth.storage.work_directory import WorkDirectory, get_work_directory
 
 def get_given_table_names(job: Job) -> dict[str, str]:
     """Return the directory in the store of the faces and of each comparator's given embeddings."""
-    names = job.comparator_names
-    return {FACE_TABLE: f"faces-given-{compute_fingerprint(names)}", **{name: f"{name}-given" for name in names}}
+    table_names = {FACE_TABLE: f"faces-given-{compute_fingerprint(job.comparator_names)}"}
+    for name in job.comparator_names:
+        table_names[name] = f"{name}-given"
+    return table_names
 
 
 def import_partition(job: Job, partition_name: str, samples: pa.Table, path: str, change_token: str) -> Partition:
@@ -38,13 +40,15 @@ def import_partition(job: Job, partition_name: str, samples: pa.Table, path: str
 
 def delete_unpublished_blocks(job: Job, partitions: Iterable[Partition]) -> None:
     """Undo the import of a rejected input, except for the blocks that the published run also has."""
-    names = {block.name for partition in partitions for block in partition.blocks}
+    block_names = {block.name for partition in partitions for block in partition.blocks}
     store = EmbeddingStore(job.output_directory, get_given_table_names(job))
-    published = []
+    published_partitions = []
     with suppress(FileNotFoundError, ValueError):
-        if run := find_run(job.output_directory):
-            published = WorkDirectory(get_work_directory(job.output_directory, run.id)).read_partitions()
-    filesystem.delete_files([path for path in store.list_stale_shards(published) if PurePath(path).stem in names])
+        run = find_run(job.output_directory)
+        if run is not None:
+            published_partitions = WorkDirectory(get_work_directory(job.output_directory, run.id)).read_partitions()
+    stale_paths = store.list_stale_shards(published_partitions)
+    filesystem.delete_files([path for path in stale_paths if PurePath(path).stem in block_names])
 
 
 def _store_block(job: Job, block_name: str, samples: pa.Table) -> None:
@@ -55,7 +59,8 @@ def _store_block(job: Job, block_name: str, samples: pa.Table) -> None:
     for name in job.comparator_names:
         embeddings, norms = _convert_to_unit_matrix(samples[EMBEDDING_PREFIX + name], name)
         has_any_embedding |= has_embedding(embeddings)
-        store.write_embeddings(name, block_name, embeddings, np.column_stack([np.full(len(samples), np.nan), norms]))
+        serfiq = np.full(len(samples), np.nan)
+        store.write_embeddings(name, block_name, embeddings, np.column_stack([serfiq, norms]))
     faces = {
         "key": samples["key"],
         "status": np.where(has_any_embedding, "ok", "no_face"),
@@ -67,15 +72,16 @@ def _store_block(job: Job, block_name: str, samples: pa.Table) -> None:
 
 
 def _convert_to_unit_matrix(lists: pa.ChunkedArray, comparator_name: str) -> tuple[np.ndarray, np.ndarray]:
-    """Also returns the norms, which are NaN for nulls."""
+    """Return the normalised embeddings and their norms. A null gives a row of zeros, and the norm NaN."""
     dimensions = pc.unique(pc.list_value_length(lists)).drop_null().to_pylist()
     if len(dimensions) > 1:
         raise create_dimension_error(comparator_name, dimensions[0], dimensions[1])
-    matrix = np.zeros((len(lists), sum(dimensions)), np.float32)
+    dimension = dimensions[0] if dimensions else 0
+    matrix = np.zeros((len(lists), dimension), np.float32)
     offset = 0
     norms = np.full(len(lists), np.nan)
     for chunk in lists.chunks:
-        values = np.asarray(chunk.flatten()).reshape(len(chunk) - chunk.null_count, matrix.shape[1])
+        values = np.asarray(chunk.flatten()).reshape(len(chunk) - chunk.null_count, dimension)
         rows = offset + np.flatnonzero(chunk.is_valid())
         matrix[rows] = l2_normalize(values)
         norms[rows] = np.sqrt(np.einsum("ij,ij->i", values, values))

@@ -61,7 +61,8 @@ def plan_partitions(split_index: int, files: Sequence[ListingFile]) -> Iterator[
     offsets = list(accumulate((file.row_count for file in files), initial=0))
     for index, (start, stop) in enumerate(pairwise(_find_bounds(files, offsets))):
         first_file = bisect_right(offsets, start) - 1
-        file_names = tuple(file.name for file in files[first_file : bisect_left(offsets, stop)])
+        stop_file = bisect_left(offsets, stop)
+        file_names = tuple(file.name for file in files[first_file:stop_file])
         name = partitions.format_partition_name(split_index, index)
         yield PartitionTask(name, file_names, start - offsets[first_file], stop - start)
 
@@ -83,5 +84,6 @@ def _find_bounds(files: Sequence[ListingFile], offsets: list[int]) -> list[int]:
     bounds = [0]
     while row_count - bounds[-1] > max_rows:
         start, stop = np.searchsorted(rows, [bounds[-1] + min_rows, bounds[-1] + max_rows])
-        bounds.append(int(rows[start + keys[start:stop].argmin()]) + 1)
+        last_row = rows[start + keys[start:stop].argmin()]
+        bounds.append(int(last_row) + 1)
     return [*bounds, row_count]

@@ -23,14 +23,18 @@ def split_content_defined(tables: Iterable[pa.Table], min_rows: int, max_rows: i
     The result depends only on the sequence of rows, not on how `tables` divides them.
     """
     buffer: list[pa.Table] = []
+    buffered_row_count = 0
     for table in tables:
         buffer.append(table)
-        while sum(map(len, buffer)) > max_rows:
+        buffered_row_count += len(table)
+        while buffered_row_count > max_rows:
             rows = pa.concat_tables(buffer)
-            stop = min_rows + int(rows["key"][min_rows:max_rows].to_numpy().argmin()) + 1
+            window_keys = rows["key"][min_rows:max_rows].to_numpy()
+            stop = min_rows + int(window_keys.argmin()) + 1
             yield rows[:stop]
             buffer = [rows[stop:]]
-    if sum(map(len, buffer)):
+            buffered_row_count -= stop
+    if buffered_row_count > 0:
         yield pa.concat_tables(buffer)
 
 
@@ -49,12 +53,14 @@ def split_into_blocks(partition_name: str, samples: pa.Table) -> Partition:
     """Return the partition with its blocks, each named by the identities and change tokens of its images."""
     columns = ["key", "uri", "change_token", "box", "landmarks"]
     blocks = split_content_defined([samples], *BLOCK_ROWS)
-    return Partition.from_block_sizes(partition_name, [(fingerprint_columns(b, columns), len(b)) for b in blocks])
+    block_sizes = [(fingerprint_columns(block, columns), len(block)) for block in blocks]
+    return Partition.from_block_sizes(partition_name, block_sizes)
 
 
 def fingerprint_columns(table: pa.Table, columns: list[str]) -> str:
     """Return a fingerprint of the values of these `columns`."""
-    return compute_fingerprint(*(table[name].to_pylist() for name in columns))
+    values = [table[name].to_pylist() for name in columns]
+    return compute_fingerprint(*values)
 
 
 def write_samples(job: Job, partition_name: str, samples: pa.Table) -> Partition:

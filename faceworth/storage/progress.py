@@ -17,6 +17,9 @@ from faceworth.schemas.errors import StorageError
 from faceworth.schemas.job import Job
 from faceworth.storage.ownership import assert_owner
 
+_LOCAL_UPDATE_SECONDS = 0.2  # Often enough for a progress bar
+_REMOTE_UPDATE_SECONDS = 5.0  # Object stores limit the rate of writes to one object.
+
 
 class Stage(StrEnum):
     """The stages that report progress, in the order in which they run."""
@@ -36,14 +39,16 @@ class Stage(StrEnum):
 
 @dataclass(frozen=True)
 class Progress:
+    """The number of images that a stage has completed."""
+
     stage: Stage
     completed_count: int
     total_count: int  # 0 if unknown
 
 
 def get_update_interval(job: Job) -> float:
-    """Return the seconds between two updates. Object stores limit the rate of writes to one object."""
-    return 5.0 if filesystem.is_remote(job.work_directory) else 0.2
+    """Return the seconds between two updates."""
+    return _REMOTE_UPDATE_SECONDS if filesystem.is_remote(job.work_directory) else _LOCAL_UPDATE_SECONDS
 
 
 class ProgressWriter:
@@ -82,18 +87,23 @@ class ProgressReader:
         """Return the progress of the last stage that has started."""
         all_files = list(walk_files(self._directory))
         for stage in reversed(Stage):
-            files = [file for file in all_files if file[0].startswith(f"{stage}-")]
+            files = [(name, change_token) for name, change_token in all_files if name.startswith(f"{stage}-")]
             if files:
-                counts = list(prefetch(self._read_counts, files, filesystem.get_io_concurrency(self._directory)))
-                self._counts = dict(zip(files, counts, strict=True))
-                completed_count = sum(count for count, _ in counts)
-                total_count = counts[0][1]
-                # A retried bundle counts its images twice.
-                return Progress(stage, min(completed_count, total_count or completed_count), total_count)
+                return self._sum_counts(stage, files)
         return None
+
+    def _sum_counts(self, stage: Stage, files: list[tuple[str, str]]) -> Progress:
+        counts = list(prefetch(self._read_counts, files, filesystem.get_io_concurrency(self._directory)))
+        self._counts = dict(zip(files, counts, strict=True))
+        completed_count = sum(count for count, _ in counts)
+        _, total_count = counts[0]
+        if total_count > 0:
+            completed_count = min(completed_count, total_count)  # A retried bundle counts its images twice.
+        return Progress(stage, completed_count, total_count)
 
     def _read_counts(self, file: tuple[str, str]) -> tuple[int, int]:
         if file in self._counts:
             return self._counts[file]
-        completed_count, total_count = map(int, filesystem.read_bytes(f"{self._directory}/{file[0]}").split())
-        return completed_count, total_count
+        name, _ = file
+        completed_text, total_text = filesystem.read_bytes(f"{self._directory}/{name}").split()
+        return int(completed_text), int(total_text)

@@ -42,7 +42,9 @@ def publish_run(job: Job, run: Run) -> None:
         return
     # Without a rename, old and new files coexist briefly. The run id in their names distinguishes them.
     names = list_files(staging_directory)
-    filesystem.copy_files([f"{staging_directory}/{name}" for name in names], [f"{directory}/{name}" for name in names])
+    staged_paths = [f"{staging_directory}/{name}" for name in names]
+    published_paths = [f"{directory}/{name}" for name in names]
+    filesystem.copy_files(staged_paths, published_paths)
     assert_owner(directory, job.id)
     filesystem.write_bytes(f"{directory}/run.json", run_json)
 
@@ -75,30 +77,53 @@ def delete_temporary_files(job: Job, published: Run) -> None:
 
 def delete_failed_job_files(job: Job) -> None:
     """Delete the work directory of a job that has no results. One that has any may be publishing them."""
-    if not list_files(get_staging_directory(job)) and getattr(find_run(job.output_directory), "id", "") != job.id:
+    if list_files(get_staging_directory(job)):
+        return
+    published = find_run(job.output_directory)
+    if published is None or published.id != job.id:
         delete_directory(job.work_directory)
 
 
 def _rename_staged_results(directory: Path, staging_directory: Path) -> None:
-    """Idempotent: it can be repeated after an interruption at any point."""
+    """Move each result into `directory`, and run.json last. It can be repeated after an interruption at any point."""
     for name in _RESULT_DIRECTORIES:
         staged = staging_directory / name
         backup = staging_directory / f"old-{name}"
         published = directory / name
-        if list_part_files(str(staged), staging_directory.name) and not _exchange_paths(staged, published):
-            if os.path.lexists(published):
-                published.rename(backup)
-            staged.rename(published)
-        for previous in filter(Path.is_dir, (staged, backup)):
-            for users_file in [path for path in previous.iterdir() if not _match_part_file(path.name)]:
-                users_file.rename(published / users_file.name)
+        if list_part_files(str(staged), staging_directory.name):
+            _replace_directory(published, staged, backup)
+        _move_user_files(staged, published)  # After an exchange, `staged` is the previous directory.
+        _move_user_files(backup, published)
     if (staging_directory / "report.html").exists():
         (staging_directory / "report.html").replace(directory / "report.html")
     (staging_directory / "run.json").replace(directory / "run.json")
 
 
+def _replace_directory(published: Path, staged: Path, backup: Path) -> None:
+    """Move `staged` to `published`, whose previous contents end up in either `staged` or `backup`."""
+    was_exchanged = _exchange_paths(staged, published)
+    if was_exchanged:
+        return
+    if os.path.lexists(published):
+        published.rename(backup)
+    staged.rename(published)
+
+
+def _move_user_files(source_directory: Path, target_directory: Path) -> None:
+    """Move the files that faceworth did not write."""
+    if not source_directory.is_dir():
+        return
+    for path in list(source_directory.iterdir()):
+        if not _match_part_file(path.name):
+            path.rename(target_directory / path.name)
+
+
 def _exchange_paths(first: Path, second: Path) -> bool:
     """Swap two paths atomically. Return False if one is missing or the file system cannot, as NFS cannot."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if os.name == "posix" else None
-    arguments = _CURRENT_DIRECTORY, bytes(first), _CURRENT_DIRECTORY, bytes(second), _RENAME_EXCHANGE
-    return rename is not None and rename(*arguments) == 0
+    if os.name != "posix":
+        return False
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    status = renameat2(_CURRENT_DIRECTORY, bytes(first), _CURRENT_DIRECTORY, bytes(second), _RENAME_EXCHANGE)
+    return status == 0

@@ -34,6 +34,7 @@ class DistributeTasks(beam.Reshuffle):
     """
 
     def expand(self, tasks: beam.PCollection) -> beam.PCollection:
+        """Group the tasks by random keys."""
         task_type: Any = tasks.element_type
         add_keys = beam.Map(lambda task: (random.getrandbits(31), task)).with_output_types(tuple[int, task_type])
         remove_keys = beam.FlatMap(lambda group: group[1]).with_output_types(task_type)
@@ -50,6 +51,7 @@ class MapTasks(DataclassTransform):
     accelerator: str | None = None  # A resource hint for `task_fn` alone
 
     def expand(self, results: beam.PCollection) -> beam.PCollection:
+        """List the tasks, distribute them, and run `task_fn` on each."""
         # Runners copy a side input for each thread. It is empty if the output is up to date.
         omit_tasks = beam.Map(lambda result: result.omit_tasks()).with_output_types(results.element_type)
         side_input = AsSingleton(results | "OmitTasks" >> omit_tasks, default_value=None)
@@ -63,6 +65,7 @@ class MapTasks(DataclassTransform):
 
 
 def list_partitions(result: StageResult) -> Iterable[Partition]:
+    """Return the partitions of `result`, as the tasks of a stage."""
     return result.plan.partitions
 
 
@@ -74,15 +77,19 @@ class MergeFn[T](beam.CombineFn):
         self.with_input_types(record_type).with_output_types(record_type)
 
     def create_accumulator(self) -> T:
+        """Return the identity element."""
         return self._record_type()
 
     def add_input(self, accumulator: Any, record: Any) -> Any:
+        """Return the sum of `accumulator` and `record`."""
         return accumulator + record
 
     def merge_accumulators(self, accumulators: Iterable[Any]) -> Any:
+        """Return the sum of `accumulators`."""
         return reduce(add, accumulators, self._record_type())
 
     def extract_output(self, accumulator: Any) -> Any:
+        """Return the merged record."""
         return accumulator
 
 
@@ -123,19 +130,24 @@ class TaskFn(beam.DoFn):
         self._shared = shared or Shared()
 
     def setup(self) -> None:
+        """Start without progress and without a shared value."""
         self._progress: ProgressWriter | None = None
         self._get_last_holder: Callable[[], _LazyValue | None] = lambda: None
 
     def start_bundle(self) -> None:
+        """Acquire the holder of the shared value."""
         self._holder: _LazyValue = self._shared.acquire(_LazyValue)
         self._holder.retain(self)
         self._get_last_holder = weakref.ref(self._holder)
 
     def finish_bundle(self) -> None:
+        """Drop the strong reference to the holder, so that the next stage's can replace it."""
         del self._holder
 
     def teardown(self) -> None:
-        if holder := self._get_last_holder():
+        """Free the shared value if no other instance uses it."""
+        holder = self._get_last_holder()
+        if holder is not None:
             holder.release(self)
 
     def load_shared[T](self, load: Callable[[], T]) -> T:
@@ -147,7 +159,8 @@ class TaskFn(beam.DoFn):
 
     def report_progress(self, job: Job, image_count: int, total_count: int = 0) -> None:
         """Count `image_count` more images. Raises JobCancelledError if the job was cancelled."""
-        self._progress = self._progress or ProgressWriter(job, self.stage, total_count)
+        if self._progress is None:
+            self._progress = ProgressWriter(job, self.stage, total_count)
         self._progress.add_images(image_count)
 
     @contextmanager

@@ -30,11 +30,13 @@ from faceworth.transforms import metrics
 from faceworth.transforms.fan_out import DataclassTransform, MergeFn, TaskFn
 from faceworth.transforms.list_images import write_image_partition
 
-_MAX_MEAN_SPLIT_ROWS = 8192
+_MAX_MEAN_SPLIT_ROWS = 8192  # A task holds one split in memory, and most splits then become one partition.
 
 
 @dataclass(frozen=True)
 class ElementSummary:
+    """The number of elements and the union of their columns. `+` merges two."""
+
     element_count: int = 0
     columns: frozenset[str] = frozenset()
 
@@ -44,6 +46,8 @@ class ElementSummary:
 
 @dataclass(frozen=True)
 class ImportPlan:
+    """How the elements are divided into splits and read."""
+
     job: Job  # With its input described and its models resolved
     columns: list[str]
     key_column: str  # Its hash determines an element's split.
@@ -61,6 +65,7 @@ class ImportElements(DataclassTransform):
     job: Job
 
     def expand(self, samples: beam.PCollection) -> Any:  # Beam accepts no tuple of PCollections as a hint.
+        """Resolve the job from all elements, and then store each split."""
         rows = samples | beam.WindowInto(GlobalWindows()) | "ConvertToDict" >> beam.Map(elements.convert_to_dict)
         plans = (
             rows
@@ -78,6 +83,7 @@ class ImportElements(DataclassTransform):
 
 
 def summarize_element(row: dict[str, Any]) -> ElementSummary:
+    """Return the summary of one element."""
     return ElementSummary(1, frozenset(row))
 
 
@@ -91,16 +97,22 @@ def create_import_plan(summary: ElementSummary, job: Job) -> ImportPlan:
     job = replace(job, inputs=(describe_manifest(source.dataset, source.path, normalized_columns, job.options),))
     if not (job.comparators and job.has_images):
         job = resolve_models(job, normalized_columns)
-        job = job if job.options.runner == "direct" else stage_weights(job)
+        if job.options.runner != "direct":
+            job = stage_weights(job)
     if job.calibration_directory:
         CalibrationRun(job.calibration_directory).validate_job(job)
     # A power of two, so that a growing input rarely moves samples to other splits
-    split_count = 2 ** max(math.ceil(math.log2(summary.element_count / _MAX_MEAN_SPLIT_ROWS)), 0)
-    return ImportPlan(job, columns, elements.find_key_columns(columns, job.options)[0], split_count)
+    exponent = math.ceil(math.log2(summary.element_count / _MAX_MEAN_SPLIT_ROWS))
+    split_count = 2 ** max(exponent, 0)
+    key_column = elements.find_key_columns(columns, job.options)[0]
+    return ImportPlan(job, columns, key_column, split_count)
 
 
 def assign_split(row: dict[str, Any], plan: ImportPlan) -> tuple[int, dict[str, Any]]:
-    return compute_digest(ascii(str(row.get(plan.key_column))).encode()) % plan.split_count, row
+    """Return `row`, keyed by the index of its split."""
+    key = str(row.get(plan.key_column))
+    key_hash = compute_digest(ascii(key).encode())
+    return key_hash % plan.split_count, row
 
 
 class ImportElementsFn(TaskFn):
@@ -109,6 +121,7 @@ class ImportElementsFn(TaskFn):
     stage = Stage.LISTING
 
     def process(self, split: tuple[int, Iterable[dict[str, Any]]], plan: ImportPlan) -> Iterator[Partition]:
+        """Store one split's samples, and yield its partitions."""
         split_index, rows = split
         job = plan.job
         (source,) = job.inputs

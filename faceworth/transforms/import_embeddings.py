@@ -22,10 +22,13 @@ class ImportEmbeddings(DataclassTransform):
     job: Job
 
     def expand(self, splits: beam.PCollection[InputSplit]) -> beam.PCollection[Partition]:
+        """Import each split in a task of its own."""
         return splits | DistributeTasks() | "StoreEmbeddings" >> beam.ParDo(ImportEmbeddingsFn(self.job))
 
 
 class ImportEmbeddingsFn(TaskFn):
+    """InputSplit -> its Partitions."""
+
     stage = Stage.LISTING
 
     def __init__(self, job: Job) -> None:
@@ -33,9 +36,11 @@ class ImportEmbeddingsFn(TaskFn):
         self._job = job
 
     def process(self, split: InputSplit) -> Iterator[Partition]:
+        """Store the samples and embeddings of `split`, and yield its partitions."""
         with metrics.measure_latency(self.stage):
             change_token = filesystem.get_change_token(split.path)
-            tables = self.load_shared(lambda: SampleLister(self._job)).list_samples(split, PathRange())
+            lister = self.load_shared(lambda: SampleLister(self._job))
+            tables = lister.list_samples(split, PathRange())
             for name, samples in split_into_partitions(split.index, tables):
                 yield import_partition(self._job, name, samples, split.path, change_token)
                 self.report_progress(self._job, len(samples))

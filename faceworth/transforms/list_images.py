@@ -29,6 +29,8 @@ from faceworth.transforms.fan_out import DataclassTransform, DistributeTasks, Ta
 
 @dataclass(frozen=True)
 class ListingTask:
+    """A part of an input split that one task lists."""
+
     split: InputSplit
     range_index: int
     path_range: PathRange
@@ -54,6 +56,7 @@ class ListImages(DataclassTransform):
     job: Job
 
     def expand(self, splits: beam.PCollection[InputSplit]) -> Any:  # Beam accepts no tuple of PCollections as a hint.
+        """List each part of each split, and then write each partition."""
         listings = (
             splits
             | "CreateTasks" >> beam.FlatMap(create_listing_tasks)
@@ -86,6 +89,7 @@ class WriteListingsFn(TaskFn):
         self._job = job
 
     def process(self, task: ListingTask) -> Iterator[tuple[int, Listing]]:
+        """List the samples of `task` into files."""
         listing = Listing(task, [], SkippedFiles())
         with metrics.measure_latency(self.stage):
             lister = self.load_shared(lambda: SampleLister(self._job))
@@ -126,8 +130,8 @@ def _look_up_images(samples: pa.Table) -> pa.Table:
     """Return `samples` with the change tokens of their files, and with their URIs as the file system spells them."""
     listed_uris = samples["uri"].fill_null("").to_pylist()
     uris = list(prefetch(find_spelling, listed_uris, filesystem.get_io_concurrency(listed_uris[0])))
-    tokens_and_errors = zip(get_change_tokens(uris), samples["error"].to_pylist(), strict=True)
-    tokens = [f"0:{error}" if error else token for token, error in tokens_and_errors]
-    for name, values in (("uri", uris), ("change_token", tokens)):
-        samples = samples.set_column(samples.column_names.index(name), name, pa.array(values))
-    return samples
+    tokens = []
+    for token, error in zip(get_change_tokens(uris), samples["error"].to_pylist(), strict=True):
+        tokens.append(f"0:{error}" if error else token)
+    samples = samples.set_column(samples.column_names.index("uri"), "uri", pa.array(uris))
+    return samples.set_column(samples.column_names.index("change_token"), "change_token", pa.array(tokens))

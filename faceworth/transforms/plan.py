@@ -52,6 +52,7 @@ class PlanRun(DataclassTransform):
     job: Job
 
     def expand(self, source: Any) -> beam.PCollection[Plan]:  # Beam accepts no union of PBegin and PCollection.
+        """List or import the samples, summarise them, and create the plan."""
         _validate_source(source, self.job)
         skipped_files: AsList | list = []
         if self.job.reads_pcollection:
@@ -87,6 +88,7 @@ class CreatePlanFn(beam.DoFn):
         key_ranges: Iterable[KeyRangeSummary],
         skipped_files: Iterable[tuple[str, SkippedFiles]],
     ) -> Iterator[Plan]:
+        """Yield the plan. If the samples are invalid, delete the embeddings that were imported for them."""
         listed = collect_summaries(job, summaries, key_ranges, skipped_files)
         try:
             yield validate_and_plan(job, listed)

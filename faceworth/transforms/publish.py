@@ -39,6 +39,7 @@ class PublishRows(DataclassTransform):
     write_fn: TaskFn
 
     def expand(self, runs: beam.PCollection) -> beam.PCollection[Run]:
+        """Write the partitions, scan them for the report, and publish."""
         counts = (
             runs
             | "WritePartitions" >> MapTasks(list_partitions, self.write_fn)
@@ -65,12 +66,11 @@ def stage_rows(
 
 def count_values(columns: Mapping[str, pa.ChunkedArray]) -> LabelCounts:
     """Return how often each value occurs in each of `columns`, without the nulls."""
-    counts = {
-        (name, entry["values"]): entry["counts"]
-        for name, column in columns.items()
-        for entry in pc.value_counts(column.drop_null()).to_pylist()
-    }
-    return LabelCounts(Counter(counts))
+    row_counts: Counter[tuple[str, str]] = Counter()
+    for name, column in columns.items():
+        for entry in pc.value_counts(column.drop_null()).to_pylist():
+            row_counts[name, entry["values"]] = entry["counts"]
+    return LabelCounts(row_counts)
 
 
 def _open_staged_run(run: StageResult, counts: LabelCounts) -> RunReader:
@@ -87,6 +87,7 @@ class PublishFn(TaskFn):
     stage = Stage.PUBLISHING
 
     def process(self, run: StageResult, reader: RunReader, scans: Iterable[ReportScan]) -> Iterator[Run]:
+        """Publish the run unless an earlier attempt has, and delete the files that it does not need."""
         job = run.job
         with metrics.measure_latency(self.stage):
             record = find_run(job.output_directory)
@@ -109,8 +110,7 @@ def _write_report(job: Job, reader: RunReader, scan: ReportScan) -> None:
 
     pa.default_memory_pool().release_unused()  # The evaluation allocates through NumPy, which cannot reuse it.
     evaluation = create_evaluator(reader).evaluate(scan=scan.subjects)
-    report = Report(
-        reader, evaluation, scan.labels, slices=job.label_options.slices, thumbnails=job.label_options.thumbnails
-    )
+    options = job.label_options
+    report = Report(reader, evaluation, scan.labels, slices=options.slices, thumbnails=options.thumbnails)
     path = f"{publishing.get_staging_directory(job)}/report.html"
-    filesystem.write_bytes(path, report.render_html().encode(), private=job.label_options.thumbnails)
+    filesystem.write_bytes(path, report.render_html().encode(), private=options.thumbnails)

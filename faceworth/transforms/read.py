@@ -19,7 +19,8 @@ from faceworth.transforms.row_schema import RowSchema, read_row_schema
 class LabelSource(Protocol):
     """A transform that outputs the directory of labels that it has yet to write."""
 
-    def predict_row_schema(self, element_type: Any) -> RowSchema: ...
+    def predict_row_schema(self, element_type: Any) -> RowSchema:
+        """Return the columns of those labels, given the type of the input's elements."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -43,6 +44,7 @@ class ReadLabels(DataclassTransform):
     schema_from: PathLike | None = None
 
     def expand(self, directories: beam.PCollection) -> beam.PCollection:
+        """Read the files of labels in parallel."""
         if directories.element_type is Run:
             raise FaceworthError("ReadLabels takes output directories; apply it to the output of LabelFaces")
         tables = (

@@ -41,12 +41,16 @@ class RowSchema:
     is_partial: bool = False
 
     def create_type_hint(self) -> RowTypeConstraint:
-        names = self._get_field_names()
-        types = (_get_python_type(field.type) | None for field in self.columns)
-        overflow = [(OVERFLOW_FIELD, Mapping[str, str])] if self.is_partial else []
-        return RowTypeConstraint.from_fields([*zip(names, types, strict=True), *overflow])
+        """Return the Beam type of a row."""
+        fields = []
+        for name, field in zip(self._get_field_names(), self.columns, strict=True):
+            fields.append((name, _get_python_type(field.type) | None))
+        if self.is_partial:
+            fields.append((OVERFLOW_FIELD, Mapping[str, str]))
+        return RowTypeConstraint.from_fields(fields)
 
     def convert_to_rows(self, labels: pa.Table) -> Iterator[beam.Row]:
+        """Yield each row of `labels` with this schema's fields."""
         columns = {
             name: _convert_column(labels, field)
             for name, field in zip(self._get_field_names(), self.columns, strict=True)
@@ -60,7 +64,7 @@ class RowSchema:
             yield beam.Row(**dict(zip(columns, values, strict=True)))
 
     def _get_field_names(self) -> list[str]:
-        """Beam requires Python identifiers that do not start with an underscore."""
+        """Return each column's name as Beam requires it: a Python identifier without a leading underscore."""
         names: list[str] = []
         for column in self.columns.names:
             name = re.sub(r"[^A-Za-z0-9_]", "_", column)
@@ -72,22 +76,23 @@ class RowSchema:
 
 def read_row_schema(output_directories: Sequence[PathLike]) -> RowSchema:
     """Return the union of the columns of finished runs."""
-    schemas = (parquet_files.read_table(list_label_files(directory)[0]).schema for directory in output_directories)
-    return RowSchema(unify_extra_fields(field for schema in schemas for field in schema))
+    fields = []
+    for directory in output_directories:
+        first_path = list_label_files(directory)[0]
+        fields += parquet_files.read_table(first_path).schema
+    return RowSchema(unify_extra_fields(fields))
 
 
 def predict_row_schema(job: Job, element_type: Any) -> RowSchema:
     """Return the columns of the labels that `job` will write. `element_type` is that of its PCollection, if any."""
     if job.reads_pcollection:
-        tables = [schema.empty_table() for schema in _convert_to_arrow_schemas(element_type)]
-        manifests = [rename_aliases(t, find_aliases(SOURCE_NAME, t.column_names, job.options)) for t in tables]
+        manifests = _create_empty_manifests(job, element_type)
     else:
         paths = [list_shards(source)[0] for source in job.inputs if source.kind in ("manifest", "embeddings")]
         manifests = [read_first_rows(path, job.options) for path in paths]
     comparator_names = job.comparator_names or _predict_comparator_names(job, manifests)
-    schema = create_labels_schema(
-        comparator_names, parse_name_value_pairs(job.label_options.on_top, "--on-top"), job.label_options.augment > 0
-    )
+    on_top_names = parse_name_value_pairs(job.label_options.on_top, "--on-top")
+    schema = create_labels_schema(comparator_names, on_top_names, has_variants=job.label_options.augment > 0)
     extra_schema = unify_extra_fields(table.field(name) for table in manifests for name in list_extra_columns(table))
     return RowSchema(append_extra_fields(schema, extra_schema), is_partial=job.reads_pcollection and not manifests)
 
@@ -100,37 +105,45 @@ def _predict_comparator_names(job: Job, manifests: list[pa.Table]) -> list[str]:
     return predict_comparator_names(job.options)
 
 
-def _convert_to_arrow_schemas(element_type: Any) -> list[pa.Schema]:
-    """Return the schema of the elements, or nothing if they have none."""
+def _create_empty_manifests(job: Job, element_type: Any) -> list[pa.Table]:
+    """Return one table with the columns of the elements, or none if they have no schema."""
     try:
-        fields = named_fields_from_element_type(element_type)
+        hints = dict(named_fields_from_element_type(element_type))
     except (TypeError, ValueError):
         return []
-    return [pa.schema({name: _get_arrow_type(hint) for name, hint in sorted(fields, key=lambda field: field[0])})]
+    schema = pa.schema({name: _get_arrow_type(hints[name]) for name in sorted(hints)})
+    aliases = find_aliases(SOURCE_NAME, schema.names, job.options)
+    return [rename_aliases(schema.empty_table(), aliases)]
 
 
 def _get_arrow_type(hint: Any) -> pa.DataType:
-    """A column of any other type is declared as a string."""
+    """Return the Arrow type of a field's type hint, or a string for a type that has none."""
     arguments = [item for item in get_args(hint) if item is not type(None)]
     if arguments and hint == arguments[0] | None:  # An optional type
         return _get_arrow_type(arguments[0])
+    if hint is str:
+        return pa.string()
+    if hint is bytes:
+        return pa.binary()
     try:
-        return pa.from_numpy_dtype(hint) if hint not in (str, bytes) else {str: pa.string(), bytes: pa.binary()}[hint]
+        return pa.from_numpy_dtype(hint)
     except (TypeError, pa.ArrowException):
         return pa.string()
 
 
 def _get_python_type(arrow_type: pa.DataType) -> Any:
-    """A column of any other type, such as a timestamp or a struct, becomes a string."""
+    """Return the type of a column's field. Any other type, such as a timestamp or a struct, becomes a string."""
     if pa.types.is_list(arrow_type) and arrow_type.value_type in (pa.string(), pa.float32()):
         return Sequence[_get_python_type(arrow_type.value_type)]  # type: ignore[misc]
-    predicates = {
-        int: pa.types.is_integer,
-        float: pa.types.is_floating,
-        bool: pa.types.is_boolean,
-        bytes: pa.types.is_binary,
-    }
-    return next((python_type for python_type, predicate in predicates.items() if predicate(arrow_type)), str)
+    if pa.types.is_integer(arrow_type):
+        return int
+    if pa.types.is_floating(arrow_type):
+        return float
+    if pa.types.is_boolean(arrow_type):
+        return bool
+    if pa.types.is_binary(arrow_type):
+        return bytes
+    return str
 
 
 def _convert_column(labels: pa.Table, field: pa.Field) -> list[Any]:

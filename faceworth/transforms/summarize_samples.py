@@ -24,6 +24,7 @@ class SummarizeSamples(DataclassTransform):
     job: Job
 
     def expand(self, partitions: beam.PCollection[Partition]) -> Any:  # Beam accepts no tuple as a hint.
+        """Summarise each partition, and then each range of keys across the partitions."""
         summaries = partitions | "SummarizePartitions" >> beam.Map(summarize_partition, self.job)
         key_ranges = (
             summaries
@@ -42,4 +43,5 @@ def list_key_ranges(summary: PartitionSummary) -> Iterator[tuple[int, str]]:
 
 def merge_partitions(group: tuple[int, Iterable[str]], job: Job) -> KeyRangeSummary:
     """Return the summary of one range of keys, given its index and the names of all partitions."""
-    return merge_key_range(job, *group)
+    range_index, partition_names = group
+    return merge_key_range(job, range_index, partition_names)
