@@ -9,7 +9,9 @@ from benchmarks.workload import SMALL_MODELS, write_images
 
 def measure_commands(directory: Path, image_count: int) -> None:
     photos = write_images(directory / "photos", image_count)
-    run, scored, model = directory / "out", directory / "scored", directory / "quality.onnx"
+    run = directory / "out"
+    scored = directory / "scored"
+    model = directory / "quality.onnx"
     models = f"--detector={SMALL_MODELS.detector}", f"--comparator=arcface={SMALL_MODELS.arcface}"
     label = "label", photos, "--out", run, *models
     commands = {

@@ -40,12 +40,11 @@ def report_rates(title: str, process: ProcessResult) -> Rates:
     """Print the process's figures, and return its rates."""
     trace = json.loads(process.output.splitlines()[-1])
     times, counts = np.array(sorted(trace["completions"])).T
-    first, image_count = np.searchsorted(counts.cumsum(), counts.sum() / 4), counts.sum()
+    first = np.searchsorted(counts.cumsum(), counts.sum() / 4)
+    image_count = counts.sum()
     rate = counts[first + 1 :].sum() / (times[-1] - times[first])
-    start_up, tail = (
-        times[-1] - process.start_time - image_count / rate,
-        process.start_time + process.seconds - times[-1],
-    )
+    start_up = times[-1] - process.start_time - image_count / rate
+    tail = process.start_time + process.seconds - times[-1]
     print(
         f"{title}: steady {rate:,.1f} images/s; whole process {image_count / process.seconds:,.1f} images/s "
         f"({process}); start-up {start_up:.1f} s; after embedding {tail:.1f} s",

@@ -40,7 +40,8 @@ def describe_processor() -> str:
 def run_process(*command: object) -> ProcessResult:
     """Run `command` to its end, or exit with its error output."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        start_time, peak_bytes = time.time(), 0
+        start_time = time.time()
+        peak_bytes = 0
         process = psutil.Popen(list(map(str, command)), stdout=output, stderr=errors)
         while process.poll() is None:
             with suppress(psutil.Error, subprocess.TimeoutExpired):

@@ -9,7 +9,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 class _GraphBuilder:
     def __init__(self, seed: int, prefix: str = "") -> None:
-        self.random, self.prefix = np.random.default_rng(seed), prefix
+        self.random = np.random.default_rng(seed)
+        self.prefix = prefix
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[TensorProto] = []
 
@@ -40,7 +41,8 @@ class _GraphBuilder:
 
 def write_iresnet50(path: Path, seed: int = 0) -> Path:
     """Write an IResNet-50 with the layers and declared shapes of InsightFace's w600k_r50.onnx."""
-    builder, channels = _GraphBuilder(seed), 64
+    builder = _GraphBuilder(seed)
+    channels = 64
     x = builder.add_prelu(builder.add_conv("input.1", 3, channels), channels)
     for block_count, outputs in zip((3, 4, 14, 3), (64, 128, 256, 512), strict=True):
         for stride in [2] + [1] * (block_count - 1):
@@ -63,7 +65,8 @@ def write_scrfd10g(path: Path, small_detector: Path, seed: int = 0) -> Path:
 
     The result has the cost of both networks and the detections of `small_detector`.
     """
-    model, builder = onnx.load(small_detector), _GraphBuilder(seed, "large_")
+    model = onnx.load(small_detector)
+    builder = _GraphBuilder(seed, "large_")
     features = _add_scrfd_neck(builder, _add_scrfd_backbone(builder, model.graph.input[0].name))
     for level, x in enumerate(features):
         for inputs in (56, 80, 80):
@@ -86,13 +89,16 @@ def _add_scrfd_backbone(builder: _GraphBuilder, x: str) -> list[tuple[str, int]]
     for inputs, outputs, stride in ((3, 28, 2), (28, 28, 1), (28, 56, 1)):
         x = builder.add_conv_relu(x, inputs, outputs, stride)
     pooling = {"kernel_shape": [2, 2], "strides": [2, 2]}
-    x, channels, features = builder.add_node("MaxPool", [x], **pooling), 56, []
+    x = builder.add_node("MaxPool", [x], **pooling)
+    channels = 56
+    features = []
     for block_count, outputs, first_stride in ((3, 56, 1), (4, 88, 2), (2, 88, 2), (3, 224, 2)):
         for stride in [first_stride] + [1] * (block_count - 1):
             y = builder.add_conv(builder.add_conv_relu(x, channels, outputs, stride), outputs, outputs, gain=0.5)
             if stride > 1:
                 x = builder.add_conv(builder.add_node("AveragePool", [x], **pooling), channels, outputs, 1)
-            x, channels = builder.add_node("Relu", [builder.add_node("Add", [y, x])]), outputs
+            x = builder.add_node("Relu", [builder.add_node("Add", [y, x])])
+            channels = outputs
         features.append((x, channels))
     return features[1:]
 

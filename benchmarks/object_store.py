@@ -11,7 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 from faceworth.inference.hardware import get_cpu_count
 from faceworth.readers.images import read_images
 
-LATENCY_SECONDS, IMAGE_BYTES, CHUNK_SIZE = 0.03, 12_000, 64
+LATENCY_SECONDS = 0.03
+IMAGE_BYTES = 12_000
+CHUNK_SIZE = 64
 RESPONSE = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % IMAGE_BYTES + bytes(IMAGE_BYTES)
 
 
@@ -41,7 +43,8 @@ def read_chunk(scheme: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chunks", type=int, default=100, help=f"read this many chunks of {CHUNK_SIZE} images")
-    chunk_count, listener = parser.parse_args().chunks, socket.create_server(("127.0.0.1", 0))
+    chunk_count = parser.parse_args().chunks
+    listener = socket.create_server(("127.0.0.1", 0))
     endpoint = f"http://127.0.0.1:{listener.getsockname()[1]}"
     os.environ.update(STORAGE_EMULATOR_HOST=endpoint, AWS_ENDPOINT_URL=endpoint, AWS_EC2_METADATA_DISABLED="true")
     os.environ.update(AWS_ACCESS_KEY_ID="id", AWS_SECRET_ACCESS_KEY="secret")

@@ -30,7 +30,8 @@ CANVAS_SIDE = 256
 
 def create_session(model: str | bytes, thread_count: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = thread_count, 3
+    options.intra_op_num_threads = thread_count
+    options.log_severity_level = 3
     options.add_session_config_entry("session.force_spinning_stop", "1")  # Or it would spin while torch works.
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
@@ -46,7 +47,8 @@ class CanvasDataset(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> np.ndarray:
         cv2.setNumThreads(1)
-        image, canvas = cv2.imread(self.paths[index], cv2.IMREAD_COLOR_RGB), np.zeros((CANVAS_SIDE,) * 2 + (3,), "u1")
+        image = cv2.imread(self.paths[index], cv2.IMREAD_COLOR_RGB)
+        canvas = np.zeros((CANVAS_SIDE,) * 2 + (3,), "u1")
         scale = CANVAS_SIDE / max(image.shape)
         image = cv2.resize(image, None, fx=scale, fy=scale)
         canvas[: image.shape[0], : image.shape[1]] = image
@@ -57,7 +59,9 @@ class CropDataset(CanvasDataset):
     """Whether each image has a face, and its two crops."""
 
     def __init__(self, paths: list[Path], detector_path: str) -> None:
-        self.paths, self.detector_path, self.detector = paths, detector_path, None
+        self.paths = paths
+        self.detector_path = detector_path
+        self.detector = None
 
     def __getitem__(self, index: int) -> tuple[bool, np.ndarray, np.ndarray]:
         if self.detector is None:
@@ -91,16 +95,20 @@ class GpuCropper:
         positions = [(x, y, s) for s in (8, 16, 32) for y in range(0, CANVAS_SIDE, s) for x in range(0, CANVAS_SIDE, s)]
         self.anchors = torch.tensor(positions, device=device).repeat_interleave(2, dim=0)
         template = torch.view_as_complex(torch.tensor(arcface_dst, device=device) / 56 - 1)
-        self.template, self.template_centre = template - template.mean(), template.mean()
-        self.device, self.uses_autocast = device, uses_autocast
+        self.template = template - template.mean()
+        self.template_centre = template.mean()
+        self.device = device
+        self.uses_autocast = uses_autocast
 
     def __call__(self, canvases: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        pixels, count = canvases.to(self.device, non_blocking=True).permute(0, 3, 1, 2).float(), len(canvases)
+        pixels = canvases.to(self.device, non_blocking=True).permute(0, 3, 1, 2).float()
+        count = len(canvases)
         with torch.autocast(self.device, torch.float16, self.uses_autocast):
             outputs = self.detector((pixels - 127.5) / 128)
         outputs = [x.view(-1, count, 2, x.shape[-1]).transpose(0, 1).flatten(1, 2).float() for x in outputs]
         confidences, boxes, landmarks = (torch.cat(outputs[start : start + 3], dim=1) for start in (0, 3, 6))
-        (confidences, best), rows = confidences[..., 0].max(dim=1), torch.arange(count, device=self.device)
+        (confidences, best) = confidences[..., 0].max(dim=1)
+        rows = torch.arange(count, device=self.device)
         offsets = torch.cat([-boxes[rows, best, :2], boxes[rows, best, 2:], landmarks[rows, best]], dim=1)
         points = self.anchors[best, None, :2] + offsets.view(count, 7, 2) * self.anchors[best, None, 2:]
         points = torch.view_as_complex(points * (2 / CANVAS_SIDE) - 1)
@@ -108,7 +116,8 @@ class GpuCropper:
         rotation = (points[:, 2:] * self.template.conj()).sum(dim=1) / self.template.abs().square().sum()
         shift = points[:, 2:].mean(dim=1) - rotation * self.template_centre
         aligned = [rotation.real, -rotation.imag, shift.real, rotation.imag, rotation.real, shift.imag]
-        radius, centre = (points[:, 1] - points[:, 0]) * (1.25 / 2), points[:, :2].mean(dim=1)
+        radius = (points[:, 1] - points[:, 0]) * (1.25 / 2)
+        centre = points[:, :2].mean(dim=1)
         boxed = [radius.real, 0 * radius.real, centre.real, 0 * radius.real, radius.imag, centre.imag]
         grids = (
             affine_grid(torch.stack(matrix, dim=1).view(count, 2, 3), [count, 3, side, side], align_corners=False)
@@ -121,13 +130,17 @@ class Comparator:
     """One pass through the backbone, and PASS_COUNT through the last layer."""
 
     def __init__(self, backbone, head, feature_count: int, rate: float, std: float, device: str) -> None:
-        self.backbone, self.head, self.std, self.device = backbone, head.eval().to(device), std, device
+        self.backbone = backbone
+        self.head = head.eval().to(device)
+        self.std = std
+        self.device = device
         self.masks = (torch.rand(PASS_COUNT, feature_count, device=device) >= rate) / (1 - rate)
 
     def __call__(self, crops: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         crops = crops.to(self.device, non_blocking=True)
         hidden = self.backbone(((crops.float() - 127.5) / self.std).contiguous(memory_format=torch.channels_last))
-        masks, qualities = self.masks.to(hidden.dtype), []
+        masks = self.masks.to(hidden.dtype)
+        qualities = []
         for rows in hidden.split(2 if self.device == "cpu" else 256):
             passes = normalize(self.head((rows[:, None] * masks).flatten(0, 1))).view(len(rows), PASS_COUNT, -1)
             qualities.append(2 * torch.sigmoid(-torch.cdist(passes, passes).sum(dim=(1, 2)) / PASS_COUNT**2))
@@ -138,7 +151,8 @@ def load_arcface(path: str, device: str) -> Comparator:
     model = onnx.shape_inference.infer_shapes(onnx.load(path))
     hidden = next(node.input[0] for node in model.graph.node if node.op_type == "Gemm")
     extract = onnx.utils.Extractor(model).extract_model
-    backbone, head = extract([model.graph.input[0].name], [hidden]), extract([hidden], [model.graph.output[0].name])
+    backbone = extract([model.graph.input[0].name], [hidden])
+    head = extract([hidden], [model.graph.output[0].name])
     if device == "cuda":
         run_backbone = onnx2torch.convert(backbone).eval().to(device, memory_format=torch.channels_last)
     else:
@@ -154,13 +168,15 @@ def load_facenet(path: str, device: str) -> Comparator:
     network = InceptionResnetV1().eval()
     network.load_state_dict(torch.load(path, weights_only=True), strict=False)
     layers = list(network.to(device, memory_format=torch.channels_last).children())
-    backbone, head = torch.nn.Sequential(*layers[:-3], torch.nn.Flatten()), torch.nn.Sequential(*layers[-2:])
+    backbone = torch.nn.Sequential(*layers[:-3], torch.nn.Flatten())
+    head = torch.nn.Sequential(*layers[-2:])
     return Comparator(backbone, head, 1792, 0.6, 128, device)
 
 
 def compute_utility_scores(embeddings: np.ndarray, subjects: np.ndarray, is_reference: np.ndarray) -> np.ndarray:
     """Use sums of references instead of the matrix of all scores, which would not fit in memory."""
-    references, probes = embeddings[is_reference], embeddings[~is_reference]
+    references = embeddings[is_reference]
+    probes = embeddings[~is_reference]
     sums = np.zeros((subjects.max() + 1, embeddings.shape[1]), np.float32)
     np.add.at(sums, subjects[is_reference], references)
     mated_counts = np.bincount(subjects[is_reference], minlength=len(sums))[subjects[~is_reference]]
@@ -188,11 +204,13 @@ def main() -> None:
         parser.add_argument(name)
     parser.add_argument("--autocast", action="store_true", help="run the GPU's networks in float16")
     arguments = parser.parse_args()
-    device, torch.backends.cudnn.benchmark = arguments.device, True
+    device = arguments.device
+    torch.backends.cudnn.benchmark = True
     paths = sorted(Path(arguments.images).rglob("*.jpg"))
     batches = iterate_crops(paths, arguments)
     comparators = load_arcface(arguments.arcface, device), load_facenet(arguments.facenet, device)
-    results, completions = [], []
+    results = []
+    completions = []
     for has_face, *crops in batches:
         with torch.autocast(device, torch.float16, arguments.autocast):
             outputs = [output for run, images in zip(comparators, crops, strict=True) for output in run(images)]

@@ -27,10 +27,12 @@ class Trace:
     def __init__(self) -> None:
         self.completions: list[tuple[float, int]] = []
         self.cpu_samples: list[tuple[float, int, float]] = []  # Time, completed images and CPU seconds
-        self._completed_count, self._lock = 0, threading.Lock()
+        self._completed_count = 0
+        self._lock = threading.Lock()
 
     def install_hooks(self) -> None:
-        add_images, write_embeddings = ProgressWriter.add_images, EmbeddingStore.write_embeddings
+        add_images = ProgressWriter.add_images
+        write_embeddings = EmbeddingStore.write_embeddings
 
         def record_images(writer: ProgressWriter, image_count: int) -> None:
             add_images(writer, image_count)
@@ -41,7 +43,8 @@ class Trace:
             write_embeddings(*args)
             self.last_write_time = time.time()
 
-        ProgressWriter.add_images, EmbeddingStore.write_embeddings = record_images, record_write
+        ProgressWriter.add_images = record_images
+        EmbeddingStore.write_embeddings = record_write
 
     def _record_completion(self, image_count: int, total_count: int) -> None:
         with self._lock:
@@ -71,7 +74,9 @@ def stub_gpu() -> None:
         embedder = FaceEmbedder(None, {spec.name: comparator for spec in comparators})
         embedder.runtimes = {}
         results = embedder.create_results(256)
-        results.faces[:], results.face_counts[:], results.is_complete[:] = np.arange(14), 1, True
+        results.faces[:] = np.arange(14)
+        results.face_counts[:] = 1
+        results.is_complete[:] = True
         results.embeddings[:] = np.random.default_rng(0).choice([-1, 1], results.embeddings.shape) * 512**-0.5
 
         def embed_batches(batches):
@@ -104,7 +109,9 @@ def main(argv: list[str]) -> None:
     if argv[0] == "--stub-gpu":
         stub_gpu()
         del argv[0]
-    interface, arguments, trace = argv[0], ["label", *argv[1:]], Trace()
+    interface = argv[0]
+    arguments = ["label", *argv[1:]]
+    trace = Trace()
     trace.install_hooks()
     if interface == "python":
         import faceworth

@@ -32,7 +32,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def rejected_hosts(tmp_path_factory):
     """Use a temporary cache, and reject and record every host but the loopback interface."""
-    getaddrinfo, hosts = socket.getaddrinfo, []
+    getaddrinfo = socket.getaddrinfo
+    hosts = []
 
     def resolve_loopback_only(host, *args, **kwargs):
         if not (host in (None, "localhost", "::1") or host.startswith("127.")):
@@ -50,7 +51,8 @@ def rejected_hosts(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _cache_signatures():
     """Beam inspects every method of every DoFn many times, which is a third of the time of a small pipeline."""
-    get_signature, signatures = core.get_signature, {}
+    get_signature = core.get_signature
+    signatures = {}
 
     def get_cached_signature(function):
         if not inspect.ismethod(function):
@@ -93,7 +95,8 @@ def iresnet(tmp_path_factory):
 @pytest.fixture(scope="session")
 def london(data_directory, real_models, tmp_path_factory):
     """The output directory of a default run on the London Set. Tests must not change it."""
-    directory, options = tmp_path_factory.mktemp("london"), {"subject": r"/(\d{3})_", "references": "neutral_front/*"}
+    directory = tmp_path_factory.mktemp("london")
+    options = {"subject": r"/(\d{3})_", "references": "neutral_front/*"}
     faceworth.label(data_directory / "data/london", directory, **options, **real_models)
     return directory
 
@@ -129,7 +132,8 @@ def small_partitions(monkeypatch):
 @pytest.fixture
 def pop_embedded_counts(monkeypatch, small_blocks):
     """A function that returns how many crops each comparator has embedded since its last call."""
-    names, embed_crops = [], NeuralComparator.embed_crops
+    names = []
+    embed_crops = NeuralComparator.embed_crops
 
     def count_crops(comparator, crops):
         names.extend([comparator._spec.name] * len(crops))

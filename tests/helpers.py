@@ -33,7 +33,8 @@ class SyntheticDataset:
     """Random patterns as faces and a random projection as the comparator `tiny`. A run takes about a second."""
 
     def __init__(self, directory, subject_count=6, images_per_subject=5):
-        self.directory, self.output_directory = directory, directory / "out"
+        self.directory = directory
+        self.output_directory = directory / "out"
         self.photos = write_crops(directory / "photos", subject_count, images_per_subject)
         self.network = write_network(directory / "tiny.onnx")
         self.options = {"detector": "none", "comparators": {"tiny": self.network}, "references": "*/0.png"}
@@ -77,7 +78,8 @@ def get_column(rows_by_id, name):
 
 def make_embedding_rows(seed=0, subject_count=12, images_per_subject=8, reference_count=1, dimensions=(24, 16)):
     """Return the rows of a manifest of embeddings, with the comparators a and b."""
-    random, rows = np.random.default_rng(seed), []
+    random = np.random.default_rng(seed)
+    rows = []
     for subject in range(subject_count):
         centres = [random.normal(0.2, 1, dimension) for dimension in dimensions]
         for index in range(images_per_subject):

@@ -51,7 +51,8 @@ OCCLUSIONS = {
 
 def draw_occlusion(row, kind, variant):
     """Return the photo of a row of labels, with one of OCCLUSIONS drawn on its face."""
-    image, (polygons, colours) = Image.open(row["uri"]).convert("RGB"), OCCLUSIONS[kind]
+    image = Image.open(row["uri"]).convert("RGB")
+    (polygons, colours) = OCCLUSIONS[kind]
     (transform,) = compute_alignment_transforms(np.array([row["box"] + row["landmarks"]]), 112)
     for polygon in polygons:
         points = np.array(polygon) @ transform[:, :2].T + transform[:, 2]
@@ -61,7 +62,8 @@ def draw_occlusion(row, kind, variant):
 
 def create_group_photo(subject_path, bystander_path):
     """Return both photos side by side, with the bystander's half as large again."""
-    subject, bystander = Image.open(subject_path), Image.open(bystander_path)
+    subject = Image.open(subject_path)
+    bystander = Image.open(bystander_path)
     bystander = bystander.resize((3 * subject.width // 2, 3 * subject.height // 2))
     photo = Image.new("RGB", (subject.width + bystander.width, bystander.height))
     photo.paste(subject)

@@ -64,7 +64,8 @@ def test_new_embeddings_equal_the_stored_ones(fixture_directory):
 
 def test_run_serves_as_a_calibration(fixture_directory):
     calibration = fixture_directory / "from_embeddings"
-    manifest, output_directory = fixture_directory / "embeddings.parquet", fixture_directory / "new"
+    manifest = fixture_directory / "embeddings.parquet"
+    output_directory = fixture_directory / "new"
     faceworth.label(manifest, output_directory, calibration=calibration, report=False)
     assert faceworth.read_labels(output_directory)["label"] == faceworth.read_labels(calibration)["label"]
 

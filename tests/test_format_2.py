@@ -32,7 +32,8 @@ def label_photos(directory, name):
 
 
 def test_every_command_reads_the_runs(directory):
-    labelled, scored = directory / "labelled", directory / "scored"
+    labelled = directory / "labelled"
+    scored = directory / "scored"
     assert faceworth.read_labels(labelled) == pq.read_table(labelled / "labels")
     assert faceworth.read_labels(scored) == pq.read_table(scored / "qualities")
     assert "mine" in faceworth.evaluate(labelled, {"mine": scored}).qualities

@@ -13,7 +13,9 @@ from faceworth.storage import publishing
 @contextmanager
 def record_kill_states(directory, target_directory, predicate):
     """Yield a list that receives a copy of `directory` before each change whose index satisfies `predicate`."""
-    copies, lock, change_count = [], threading.RLock(), 0
+    copies = []
+    lock = threading.RLock()
+    change_count = 0
 
     def copy_file(source, target):
         if not source.endswith(".partial"):  # Another thread is writing it.

@@ -13,10 +13,8 @@ from tests.helpers import label_embeddings, make_embedding_rows
 
 def test_variants_change_no_other_row_and_resume(dataset, pop_embedded_counts, small_partitions):
     expected = dataset.label(references=[])
-    calibration, evaluation = (
-        faceworth.read_run(dataset.output_directory).calibration,
-        faceworth.evaluate(dataset.output_directory),
-    )
+    calibration = faceworth.read_run(dataset.output_directory).calibration
+    evaluation = faceworth.evaluate(dataset.output_directory)
     pop_embedded_counts()
     labels = dataset.label(references=[], augment=2, report=True)
     assert pop_embedded_counts() == {"tiny": 48}
@@ -57,7 +55,8 @@ def test_dataset_reproduces_the_pixels_that_were_embedded(data_directory, real_m
     (tmp_path / "m.csv").write_text("uri,subject\n" + "".join(f"{path},{path.name[:3]}\n" for path in paths))
     models = real_models | {"comparators": {"arcface": real_models["comparators"]["arcface"]}, "precision": "float32"}
     faceworth.label(tmp_path / "m.csv", tmp_path / "out", augment=2, report=False, **models)
-    dataset, labels = faceworth.FaceDataset(tmp_path / "out"), faceworth.read_labels(tmp_path / "out")
+    dataset = faceworth.FaceDataset(tmp_path / "out")
+    labels = faceworth.read_labels(tmp_path / "out")
     session = onnxruntime.InferenceSession(models["comparators"]["arcface"])
     actual = np.vstack([session.run(None, {"input.1": 2 * crop.numpy()[None] - 1})[0] for crop, _ in dataset])
     rows = np.flatnonzero(labels["label"].is_valid())

@@ -58,7 +58,8 @@ def test_calibration_is_never_the_output(finished, name):
 
 
 def test_references_keep_leaves_a_finished_run_unchanged_and_prints_a_complete_command(finished, tmp_path, capsys):
-    files, options = read_files(finished.directory), [f"--comparator=tiny={finished.network}", "--detector=none"]
+    files = read_files(finished.directory)
+    options = [f"--comparator=tiny={finished.network}", "--detector=none"]
     arguments = [str(finished.photos), f"--out={tmp_path}/list.csv", f"--keep={finished.output_directory}", *options]
     assert main(["references", *arguments, r"--subject=0(\d\d)/"]) == 0
     assert read_files(finished.directory) == files
@@ -70,7 +71,8 @@ def test_references_keep_leaves_a_finished_run_unchanged_and_prints_a_complete_c
 
 @pytest.mark.parametrize("loss", ["subset", "missing files", "unreadable files", "embeddings"])
 def test_rerun_on_a_shrunken_input_changes_nothing(dataset, loss):
-    paths, rows = sorted(dataset.photos.glob("*/[34].png")), make_embedding_rows()
+    paths = sorted(dataset.photos.glob("*/[34].png"))
+    rows = make_embedding_rows()
     lines = (f"{path},{path.parent.name}\n" for path in dataset.photos.glob("*/*"))
     (manifest := dataset.directory / "m.csv").write_text("".join(["uri,subject\n", *lines]))
 
@@ -105,7 +107,8 @@ def test_renamed_input_suggests_its_old_name_and_is_not_embedded_again(dataset, 
 def test_kill_at_any_moment_leaves_complete_labels_and_the_users_files(
     dataset, small_partitions, monkeypatch, can_exchange
 ):
-    old_labels, directory = dataset.label(write_scores=True), dataset.output_directory
+    old_labels = dataset.label(write_scores=True)
+    directory = dataset.output_directory
     users_files = ["labels/part-notes.txt", "scores/mine/a.csv", "embeddings/my-set/a.parquet", "report.html"]
     for name in users_files:
         (directory / name).parent.mkdir(exist_ok=True)

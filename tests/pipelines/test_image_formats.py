@@ -94,12 +94,14 @@ FACELESS = {
 
 @pytest.fixture(scope="module")
 def labels(data_directory, real_models, london, tmp_path_factory):
-    directory, faces = tmp_path_factory.mktemp("photos"), data_directory / "data/london"
+    directory = tmp_path_factory.mktemp("photos")
+    faces = data_directory / "data/london"
     for subject in ("001", "002", "003", "004", "005", "006"):
         (directory / subject).mkdir()
         shutil.copy(faces / f"neutral_front/{subject}_03.jpg", directory / subject / "reference.jpg")
         shutil.copy(faces / f"smiling_front/{subject}_08.jpg", directory / subject / "clean.jpg")
-    photo, bystander_photo = Image.open(directory / "001/clean.jpg"), Image.open(directory / "002/clean.jpg")
+    photo = Image.open(directory / "001/clean.jpg")
+    bystander_photo = Image.open(directory / "002/clean.jpg")
     files = {
         name: create_file(photo) for name, create_file in (LOSSLESS | GREY | LOSSY | UNREADABLE | FACELESS).items()
     }
@@ -110,10 +112,8 @@ def labels(data_directory, real_models, london, tmp_path_factory):
     files["tight.png"] = encode_image(
         enlarge_image(photo.crop(read_rows_by_id(london)["smiling_front/001_08.jpg"]["box"]), 3)
     )
-    files["grey.png"], files["copy.jpg"] = (
-        encode_image(photo.convert("L")),
-        (directory / "001/reference.jpg").read_bytes(),
-    )
+    files["grey.png"] = encode_image(photo.convert("L"))
+    files["copy.jpg"] = (directory / "001/reference.jpg").read_bytes()
     for name, data in (files | dict.fromkeys(["Thumbs.db", "._clean.jpg", "notes.csv"], b"x")).items():
         (directory / "001" / name).write_bytes(data)
     faceworth.label(

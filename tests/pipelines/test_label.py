@@ -53,8 +53,10 @@ def test_every_edge_has_a_type_and_beam_ignores_no_hint(dataset, caplog):
 
 def test_no_task_reads_the_embeddings_of_more_than_one_partition(tmp_path, small_partitions, monkeypatch):
     """Each partition of a manifest of embeddings is one block. The identity model samples outside a task."""
-    read_embeddings, track_task = EmbeddingStore.read_embeddings, TaskFn.track_task
-    blocks_by_task, current_task = {}, [None]
+    read_embeddings = EmbeddingStore.read_embeddings
+    track_task = TaskFn.track_task
+    blocks_by_task = {}
+    current_task = [None]
 
     def record_read(store, table, block_name):
         blocks_by_task.setdefault(current_task[0], set()).add(block_name)

@@ -96,7 +96,8 @@ def test_written_scores_equal_all_cosines(tmp_path):
     scores = pq.read_table(tmp_path / "out/scores").to_pylist()
     assert len({(row["sample_id"], row["reference_id"]) for row in scores}) == len(scores) == 72 * 24
     for row in scores:
-        probe, reference = samples[row["sample_id"]], samples[row["reference_id"]]
+        probe = samples[row["sample_id"]]
+        reference = samples[row["reference_id"]]
         assert row["mated"] == (probe["subject"] == reference["subject"])
         assert row["score_b"] == pytest.approx(compute_cosine(probe["embedding_b"], reference["embedding_b"]), abs=1e-5)
     label_embeddings(list(samples.values()), tmp_path)
@@ -115,7 +116,8 @@ def test_label_requires_every_comparator(tmp_path):
 def test_four_libraries_read_the_labels_directory(tmp_path, monkeypatch):
     monkeypatch.setattr(partitions, "PARTITION_ROWS", (20, 40))
     samples = [row | {"Label": 7, "site": "x" if row["subject"] > "008" else None} for row in make_embedding_rows()]
-    labels, directory = label_embeddings(samples, tmp_path), tmp_path / "out/labels"
+    labels = label_embeddings(samples, tmp_path)
+    directory = tmp_path / "out/labels"
     total = sum(row["label"] or 0 for row in labels.values())
     assert len(list(directory.iterdir())) > 2
     assert sum(pq.read_table(directory)["label"].drop_null().to_pylist()) == total
@@ -127,7 +129,8 @@ def test_four_libraries_read_the_labels_directory(tmp_path, monkeypatch):
 
 def test_splits_are_by_subject_and_stable_as_data_grows(tmp_path):
     samples = make_embedding_rows(subject_count=60, images_per_subject=3, dimensions=(128, 128))
-    smaller, larger = label_embeddings(samples[:90], tmp_path, "smaller"), label_embeddings(samples, tmp_path, "larger")
+    smaller = label_embeddings(samples[:90], tmp_path, "smaller")
+    larger = label_embeddings(samples, tmp_path, "larger")
     assert get_column(smaller, "split").items() <= get_column(larger, "split").items()
     assert len({(row["subject"], row["split"]) for row in larger.values()}) == 60
     assert sum(len(faceworth.read_labels(tmp_path / "larger", s)) > 0 for s in ("train", "validation", "test")) == 3
@@ -142,7 +145,8 @@ def test_pooled_inputs_keep_their_subjects_apart(tmp_path):
 
 def test_calibration_labels_new_images_on_the_earlier_scale(tmp_path):
     samples = make_embedding_rows(subject_count=14)
-    earlier, new_subjects = label_embeddings(samples[:96], tmp_path, "first"), samples[96:]
+    earlier = label_embeddings(samples[:96], tmp_path, "first")
+    new_subjects = samples[96:]
     before = {path: path.read_bytes() for path in (tmp_path / "first").rglob("*") if path.is_file()}
     repeated = [row | {"sample_id": f"new {row['sample_id']}"} for row in samples[:40] if row["role"] == "probe"]
 

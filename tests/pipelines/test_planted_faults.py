@@ -35,9 +35,13 @@ def add_image(photos, row, suffix, image):
 def test_group_photos_and_copies_are_handled_and_clean_rows_unchanged(
     data_directory, real_models, named_run, tmp_path, monkeypatch
 ):
-    (name, clean_directory), directory = named_run, tmp_path / "out"
-    clean, photos = read_rows_by_id(clean_directory), shutil.copytree(data_directory / "data" / name, tmp_path / name)
-    groups, sources, copy_ids = group_by_subject(clean, 2), {}, []
+    (name, clean_directory) = named_run
+    directory = tmp_path / "out"
+    clean = read_rows_by_id(clean_directory)
+    photos = shutil.copytree(data_directory / "data" / name, tmp_path / name)
+    groups = group_by_subject(clean, 2)
+    sources = {}
+    copy_ids = []
     for index, (reference, *probes) in enumerate(groups[:30]):
         source = probes[index % len(probes)]
         photo = planted.create_group_photo(source["uri"], groups[-1 - index][0]["uri"])
@@ -95,7 +99,8 @@ def test_identity_errors_stay_out_of_training_and_poor_photos_stay_in(real_model
 
 
 def test_occluded_images_are_not_selected_even_as_a_majority(real_models, named_run, tmp_path):
-    name, groups = named_run[0], group_by_subject(read_rows_by_id(named_run[1]), 2)[:21]
+    name = named_run[0]
+    groups = group_by_subject(read_rows_by_id(named_run[1]), 2)[:21]
     for index, rows in enumerate(groups):
         (directory := tmp_path / "photos" / rows[0]["subject"]).mkdir(parents=True)
         kind = list(planted.OCCLUSIONS)[index % 3]
@@ -120,13 +125,12 @@ def test_studio_portraits_rarely_exceed_a_limit_that_the_measures_cannot_resolve
 
 
 def test_unaligned_images_are_not_taken_as_aligned(real_models, lfw, dataset):
-    rows, shard = faceworth.read_labels(lfw).to_pylist()[:12], dataset.directory / "faces.tar"
+    rows = faceworth.read_labels(lfw).to_pylist()[:12]
+    shard = dataset.directory / "faces.tar"
     with tarfile.open(shard, "w") as archive:
         for row in rows:
-            member, data = (
-                tarfile.TarInfo(row["sample_id"]),
-                encode_image(Image.open(row["uri"]).crop(row["box"]).resize((112, 112))),
-            )
+            member = tarfile.TarInfo(row["sample_id"])
+            data = encode_image(Image.open(row["uri"]).crop(row["box"]).resize((112, 112)))
             member.size = len(data)
             archive.addfile(member, io.BytesIO(data))
     options = {"references": [], "detector": real_models["detector"]}

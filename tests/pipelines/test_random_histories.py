@@ -19,9 +19,12 @@ class History:
     """The model is the options and the probes' files. `published` is what `read_labels` must return."""
 
     def __init__(self, dataset, seed):
-        self.dataset, self.random, self.options = dataset, random.Random(seed), {}
+        self.dataset = dataset
+        self.random = random.Random(seed)
+        self.options = {}
         self.spare_photos = write_crops(dataset.directory / "spare", 6, 12)
-        self.published, self.step_count = dataset.label(), 0
+        self.published = dataset.label()
+        self.step_count = 0
 
     def list_probes(self):
         return sorted(self.dataset.photos.glob("*/[!0]*.png"))
@@ -57,7 +60,8 @@ class History:
             assert path.name in str(error)
 
     def kill_run(self):
-        dataset, kill_index = self.dataset, self.random.randrange(1, 90)
+        dataset = self.dataset
+        kill_index = self.random.randrange(1, 90)
         self.add_image()
         states = dataset.directory / f"killed-{self.step_count}"
         with record_kill_states(dataset.output_directory, states, kill_index.__eq__) as copies:
@@ -72,7 +76,8 @@ class History:
             assert "corrupt" in str(error)
 
     def rerun_and_check(self):
-        dataset, self.step_count = self.dataset, self.step_count + 1
+        dataset = self.dataset
+        self.step_count = self.step_count + 1
         expected = dataset.label(out=dataset.directory / f"clean-{self.step_count}", **self.options)
         try:
             actual = dataset.label(**self.options)

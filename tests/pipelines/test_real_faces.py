@@ -48,7 +48,8 @@ def test_tight_crops_keep_facenets_separation(real_models, lfw, tmp_path):
 
 
 def test_selected_references_are_frontal_and_never_impostors(data_directory, real_models, london, tmp_path):
-    photos, output_directory = shutil.copytree(data_directory / "data/london", tmp_path / "london"), tmp_path / "out"
+    photos = shutil.copytree(data_directory / "data/london", tmp_path / "london")
+    output_directory = tmp_path / "out"
     for subject, other in (("001", "002"), ("003", "004")):  # Perfect portraits of someone else
         shutil.copy(photos / f"neutral_front/{other}_03.jpg", photos / f"neutral_front/{subject}_03.jpg")
         shutil.copy(photos / f"smiling_front/{other}_08.jpg", photos / f"smiling_front/{subject}_08.jpg")
@@ -67,7 +68,8 @@ def test_selected_references_are_frontal_and_never_impostors(data_directory, rea
 
 def test_three_references_give_labels_that_depend_less_on_the_selection(lfw, tmp_path):
     """Each subject's six best portraits are divided into two selections, and its other images are the probes."""
-    labels, rows_by_subject = faceworth.read_labels(lfw), {}
+    labels = faceworth.read_labels(lfw)
+    rows_by_subject = {}
     for penalty, row in sorted(
         zip(compute_portrait_penalty(labels), read_embedding_rows(lfw), strict=True), key=lambda item: item[0]
     ):
@@ -135,7 +137,8 @@ def select_role(rows, role):
 
 
 def test_planted_errors_are_flagged(named_run, tmp_path):
-    clean_rows, totals = read_embedding_rows(named_run[1]), np.zeros((5, 2), int)
+    clean_rows = read_embedding_rows(named_run[1])
+    totals = np.zeros((5, 2), int)
     for seed in range(100, 105):
         samples = [dict(row) for row in clean_rows]
         planted = plant_errors(samples, random.Random(seed))

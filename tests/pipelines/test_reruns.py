@@ -28,7 +28,8 @@ def test_only_new_and_changed_images_are_embedded(dataset, pop_embedded_counts):
     dataset.label()
     assert faceworth.read_run(dataset.output_directory) == run
 
-    changed, before = dataset.photos / "002/1.png", (dataset.photos / "002/1.png").stat()
+    changed = dataset.photos / "002/1.png"
+    before = (dataset.photos / "002/1.png").stat()
     other = write_crops(dataset.directory / "other", 6, 7)
     shutil.copy(other / "002/6.png", changed)
     os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -81,7 +82,8 @@ def test_failed_rerun_leaves_the_published_run_intact(dataset):
 
 @pytest.mark.parametrize("path_fragment", ["/embeddings/tiny-", "/labels/"])
 def test_full_disk_is_an_error_and_a_rerun_resumes(dataset, small_blocks, monkeypatch, path_fragment):
-    replace, stored = os.replace, []
+    replace = os.replace
+    stored = []
 
     def fail_when_full(source, target):
         if path_fragment in str(target) and (stored or path_fragment == "/labels/"):
