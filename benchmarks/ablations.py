@@ -64,7 +64,8 @@ def measure_cpu(specs: list[ModelSpec], directory: Path) -> None:
         images = np.random.default_rng(0).integers(0, 256, (image_count, network.side, network.side, 3), np.uint8)
         variants = {name: partial(variant.run, images) for name, variant in networks.items()}
         compare_variants(spec.name, variants, 1000 * get_cpu_count() / image_count, unit)
-        if layer := network.last_layer:
+        layer = network.last_layer
+        if layer:
             hidden = np.random.default_rng(0).standard_normal((64, len(layer.weight)), np.float32)
             with mock.patch.object(serfiq, "_MIN_GROUPED_FEATURES", 1 << 30):
                 heads = {"plain": serfiq.SerFiqHead(layer, spec.dropout, "sampled", 0)}

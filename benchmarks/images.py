@@ -50,7 +50,8 @@ def report_rates(title: str, process: ProcessResult) -> Rates:
         f"({process}); start-up {start_up:.1f} s; after embedding {tail:.1f} s",
         flush=True,
     )
-    if samples := trace.get("cpu_samples"):
+    samples = trace.get("cpu_samples")
+    if samples:
         seconds, sampled_count, cpu_seconds = np.subtract(samples[-1], samples[0])
         print(f"  {1000 * cpu_seconds / sampled_count:.2f} CPU ms an image, {cpu_seconds / seconds:.2f} cores busy")
     return Rates(rate, image_count / process.seconds)

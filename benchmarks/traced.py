@@ -119,8 +119,11 @@ def main(argv: list[str]) -> None:
         faceworth.label(**parse_keywords(arguments))
     elif interface in ("pipeline", "pool"):
         run_pipeline(arguments, interface == "pool")
-    elif status := cli.main([*arguments, *["--runner=flink"] * (interface == "flink")]):
-        os._exit(status)
+    else:
+        runner = "flink" if interface == "flink" else "direct"
+        status = cli.main([*arguments, f"--runner={runner}"])
+        if status != 0:
+            os._exit(status)
     completions = [*trace.completions, (trace.last_write_time, 0)]  # The stage ends when its last block is stored.
     print(json.dumps({"completions": completions, "cpu_samples": trace.cpu_samples}), flush=True)
     os._exit(0)

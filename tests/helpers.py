@@ -109,14 +109,18 @@ def label_embeddings(rows, directory, out="out", **options):
 def read_embedding_rows(output_directory):
     """Return a finished run as the rows of a manifest of embeddings."""
     reader = RunReader.open(output_directory, "a test")
-    table = faceworth.read_labels(output_directory, columns=["sample_id", "subject", *["role"] * reader.run.has_labels])
+    columns = ["sample_id", "subject"]
+    if reader.run.has_labels:
+        columns.append("role")
+    table = faceworth.read_labels(output_directory, columns=columns)
     for name in reader.run.comparators:
         table = table.append_column(f"embedding_{name}", [list(reader.read_embeddings(name, np.arange(len(table))))])
     return table.to_pylist()
 
 
 def encode_image(image, format_name="PNG", **options):
-    image.save(file := io.BytesIO(), format_name, **options)
+    file = io.BytesIO()
+    image.save(file, format_name, **options)
     return file.getvalue()
 
 
@@ -130,17 +134,21 @@ def run_cli(*arguments, **kwargs):
 
 def wait_until(condition, timeout=120):
     deadline = time.monotonic() + timeout
-    while not (result := condition()):
+    while True:
+        result = condition()
+        if result:
+            return result
         assert time.monotonic() < deadline, f"timed out after {timeout} s"
         time.sleep(0.02)
-    return result
 
 
 def require_resource(resource, reason):
     """Skip the test if `resource` is missing, or fail it in CI."""
-    if not resource:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-    return resource
+    if resource:
+        return resource
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
 
 
 def install_package(directory, through_git=False):

@@ -32,7 +32,8 @@ def test_own_pipeline_filters_labels_and_writes_rows(dataset):
         {"uri": str(path), "subject": path.parent.name, "consent": path.parent.name != "005"}
         for path in sorted(dataset.photos.glob("*/*.png"))
     ]
-    (catalogue := dataset.directory / "catalogue.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    catalogue = dataset.directory / "catalogue.jsonl"
+    catalogue.write_text("\n".join(map(json.dumps, lines)))
     own_pipeline.run_pipeline(catalogue, dataset.output_directory, dataset.directory / "probes", **dataset.options)
     labels = read_rows_by_id(dataset.output_directory)
     assert set(get_column(labels, "subject").values()) == {"000", "001", "002", "003", "004"}

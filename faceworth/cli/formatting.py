@@ -1,70 +1,47 @@
 """The text that `label` and `score` print."""
 
 import math
+import shlex
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
-
-from tqdm import tqdm
 
 from faceworth.schemas.job import QUALITY_PREFIX, Input
 from faceworth.schemas.run import Run
 
-if TYPE_CHECKING:
-    from faceworth.schemas.stages import Plan
-
 UNSUBMITTED_JOB_MESSAGE = "Beam's --dry_run built the job and submitted nothing."
 
-# With models of the default size. bfloat16 is from Zen 5, and the others from docs/performance.md.
-_CORE_SECONDS_PER_IMAGE = {"bfloat16": 0.096, "float32": 0.23, "int8": 0.187}
-_BYTES_PER_LABEL = 220
-_BYTES_PER_SCORE = 4.6
-_TYPICAL_DIMENSION = 512
 _QUANTILES = (0.01, 0.1, 0.5, 0.9, 0.99)
 _MAX_SAMPLED_FILES = 64  # Up to a million images, which take a second to read
 
 
 def format_table(rows: list[list[str]]) -> str:
-    """Align the first column to the left, and the others to the right."""
-    first_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  " + "  ".join([name.ljust(first_width), *map(str.rjust, cells, widths)]) for name, *cells in rows
-    )
+    """Return `rows` as indented text, with the first column aligned to the left and the others to the right."""
+    widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        cells = [cell.rjust(width) for cell, width in zip(row, widths, strict=True)]
+        cells[0] = row[0].ljust(widths[0])
+        lines.append("  " + "  ".join(cells))
+    return "\n".join(lines)
 
 
 def format_summary(run: Run) -> str:
     """Return what `label` prints."""
     counts = run.counts
     output_directory = run.options["out"]
-    variant_bands = counts.get("variant_band", {})
-    photo_bands = {band: count - variant_bands.get(band, 0) for band, count in counts["band"].items()}
-    selected_count = counts["reference_origin"]["selected"]
-    reference_title = f"references ({selected_count:,} selected)" if selected_count else "references"
-    image_counts = {
-        "labelled": run.labelled_count - run.variant_count,
-        "labelled variants, besides": run.variant_count,
-        reference_title: counts["usable_role"]["reference"],
-        "without a value from every comparator": counts["usable_role"]["probe"] - run.labelled_count,
-        **{status: count for status, count in counts["status"].items() if status != "ok"},
-    }
     precisions = {name: model.get("precision", run.precision) for name, model in run.comparators.items()}
-    d_primes = ", ".join(f"{name} {calibration.d_prime:.2f}" for name, calibration in run.calibration.items())
-    if run.options["calibration"]:
-        d_primes += f" (of the calibration in {run.options['calibration']}, not of these images)"
-    flags = ", ".join(f"{count:,} {flag}" for flag, count in counts["flags"].items() if count)
     lines = [
-        *_format_layouts(Input(**source) for source in run.inputs),
+        *format_layouts(Input(**source) for source in run.inputs),
         *run.notes,
         f"{counts['images']:,} images of {counts['subjects']:,} subjects "
-        f"({run.device}, {_format_precisions(precisions)})",
-        format_table([[name, f"{count:,}"] for name, count in image_counts.items() if count]),
-        *_format_skipped_references(counts["listed_references_of_absent_subjects"]),
+        f"({run.device}, {format_precisions(precisions)})",
+        _format_image_counts(run),
+        *format_skipped_references(counts["listed_references_of_absent_subjects"]),
         *_format_portrait_misses(run),
-        f"d':      {d_primes}",
-        f"Bands:   {_format_bands(photo_bands)}",
+        _format_d_primes(run),
+        *_format_band_lines(run),
+        *_format_flags(run),
+        f"Labels:  {output_directory}/labels",
     ]
-    if run.variant_count:
-        lines.append(f"         of the variants: {_format_bands(variant_bands)}")
-    lines += [f"Flagged: {flags or 'none'}", f"Labels:  {output_directory}/labels"]
     if run.options["report"]:
         lines.append(f"Report:  {output_directory}/report.html")
     return "\n".join(lines)
@@ -75,7 +52,7 @@ def format_score_summary(run: Run) -> str:
     columns = [column for name in run.comparators for column in (f"serfiq_{name}", f"embedding_norm_{name}")]
     columns += [f"{QUALITY_PREFIX}{name}" for name in run.models]
     lines = [
-        *_format_layouts(Input(**source) for source in run.inputs),
+        *format_layouts(Input(**source) for source in run.inputs),
         *run.notes,
         f"{run.counts['images']:,} images ({run.device})",
         format_table([[status, f"{count:,}"] for status, count in run.counts["status"].items() if count]),
@@ -85,46 +62,47 @@ def format_score_summary(run: Run) -> str:
     return "\n".join(lines)
 
 
-def format_dry_run(plan: "Plan") -> str:
-    from faceworth.inference.hardware import get_cpu_count
-
-    job = plan.job
-    counts = plan.counts
-    names = plan.job.comparator_names
-    image_count = counts.image_count
-    reference_count = counts.expected_reference_count
-    score_count = max(image_count - reference_count, 0) * reference_count
-    variant_count = job.label_options.augment * max(image_count - reference_count, 0) if job.has_labels else 0
-    byte_counts: dict[str, float] = {
-        "rows": (image_count + variant_count) * _BYTES_PER_LABEL,
-        f"embeddings, at {_TYPICAL_DIMENSION} dimensions": (image_count + variant_count)
-        * len(names)
-        * _TYPICAL_DIMENSION
-        * 4,
+def _format_image_counts(run: Run) -> str:
+    counts = run.counts
+    selected_count = counts["reference_origin"]["selected"]
+    reference_title = f"references ({selected_count:,} selected)" if selected_count else "references"
+    image_counts = {
+        "labelled": run.labelled_count - run.variant_count,
+        "labelled variants, besides": run.variant_count,
+        reference_title: counts["usable_role"]["reference"],
+        "without a value from every comparator": counts["usable_role"]["probe"] - run.labelled_count,
     }
-    if job.has_labels and job.label_options.write_scores:
-        byte_counts["scores"] = score_count * len(names) * _BYTES_PER_SCORE
-    label_lines = [
-        f"{image_count:,} images of {counts.subject_count:,} subjects, with {reference_count:,} references",
-        *_format_skipped_references(counts.skipped_reference_count),
-        f"Comparators: {', '.join(names)}; {score_count:,} scores each",
-    ]
-    lines = [
-        *_format_layouts(job.inputs),
-        *counts.notes,
-        *(label_lines if job.has_labels else [f"{image_count:,} images; models: {', '.join(names)}"]),
-        *(f"Size of {name}: about {tqdm.format_sizeof(size, 'B')}" for name, size in byte_counts.items()),
-    ]
-    if job.has_images and job.options.runner == "direct":
-        pending_count = plan.pending_image_count + variant_count
-        device = plan.config.device
-        precisions = {name: plan.config.get_precision(name) for name in names}
-        lines.append(f"To embed: up to {pending_count:,} images, on {device} in {_format_precisions(precisions)}")
-        if pending_count and device == "cpu":
-            seconds = sum(_CORE_SECONDS_PER_IMAGE[precision] for precision in precisions.values()) / len(precisions)
-            duration = tqdm.format_interval(pending_count * seconds / get_cpu_count())
-            lines.append(f"Time: about {duration} on {get_cpu_count()} cores, with models of the default size")
-    return "\n".join([*lines, "Dry run: nothing was written."])
+    for status, count in counts["status"].items():
+        if status != "ok":
+            image_counts[status] = count
+    return format_table([[name, f"{count:,}"] for name, count in image_counts.items() if count])
+
+
+def _format_d_primes(run: Run) -> str:
+    d_primes = ", ".join(f"{name} {calibration.d_prime:.2f}" for name, calibration in run.calibration.items())
+    if run.options["calibration"]:
+        d_primes += f" (of the calibration in {run.options['calibration']}, not of these images)"
+    return f"d':      {d_primes}"
+
+
+def _format_band_lines(run: Run) -> list[str]:
+    variant_counts = run.counts.get("variant_band", {})
+    photo_counts = {band: count - variant_counts.get(band, 0) for band, count in run.counts["band"].items()}
+    lines = [f"Bands:   {_format_bands(photo_counts)}"]
+    if run.variant_count:
+        lines.append(f"         of the variants: {_format_bands(variant_counts)}")
+    return lines
+
+
+def _format_flags(run: Run) -> list[str]:
+    flag_counts = {flag: count for flag, count in run.counts["flags"].items() if count}
+    if not flag_counts:
+        return ["Flagged: none"]
+    lines = ["Flagged: " + ", ".join(f"{count:,} {flag}" for flag, count in flag_counts.items())]
+    if run.has_images and flag_counts.keys() != {"duplicate_image"}:
+        command = shlex.join(["faceworth", "review", run.options["out"], "--out", "review.html"])
+        lines.append(f"         To review them, run: {command}")
+    return lines
 
 
 def _format_bands(band_counts: Mapping[str, int]) -> str:
@@ -149,25 +127,30 @@ def _format_quantiles(run: Run, columns: list[str]) -> str:
     from faceworth.storage.labels import list_label_files
 
     paths = list_label_files(run.options["out"])
-    sampled_paths = paths[:: math.ceil(len(paths) / _MAX_SAMPLED_FILES)]
+    step = math.ceil(len(paths) / _MAX_SAMPLED_FILES)
+    sampled_paths = paths[::step]
     qualities = pa.concat_tables(parquet_files.read_table(path, columns) for path in sampled_paths)
     title = "quantile" if sampled_paths == paths else f"quantile, of {len(qualities):,} images"
     rows = [[title, *(f"{quantile:.0%}" for quantile in _QUANTILES)]]
     for name in columns:
         if qualities[name].null_count < len(qualities):
-            rows.append([name, *(f"{value:.4g}" for value in pc.quantile(qualities[name], _QUANTILES).to_pylist())])
+            values = pc.quantile(qualities[name], _QUANTILES).to_pylist()
+            rows.append([name, *(f"{value:.4g}" for value in values)])
     return format_table(rows)
 
 
-def _format_layouts(inputs: Iterable[Input]) -> list[str]:
+def format_layouts(inputs: Iterable[Input]) -> list[str]:
+    """Return a line for each input that has a published data set's layout."""
     return [f"{item.dataset} has the {item.layout} layout." for item in inputs if item.layout not in ("", "folders")]
 
 
-def _format_skipped_references(count: int) -> list[str]:
+def format_skipped_references(count: int) -> list[str]:
+    """Return a line on the skipped entries of the reference list, if there are any."""
     return [f"Skipped {count:,} listed references whose subjects are not in the input."] if count else []
 
 
-def _format_precisions(precisions: Mapping[str, str]) -> str:
+def format_precisions(precisions: Mapping[str, str]) -> str:
+    """Return the models' common precision, or each model's if they differ."""
     distinct = set(precisions.values())
     if len(distinct) == 1:
         return distinct.pop()

@@ -34,7 +34,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = add_model_group(parser).add_argument
     add("--on-top", action="append", metavar="NAME=FILE", help="also compute SER-FIQ with a model from train-on-top")
     add = parser.add_argument_group("labels").add_argument
-    add("--fusion", metavar="min|max|mean|NAME", help="fuse the comparators so, or use only NAME (default: mean)")
+    add(
+        "--fusion",
+        metavar="min|max|mean|NAME",
+        help="fuse the comparators by this function, or use NAME alone (default: mean)",
+    )
     add(
         "--scale", choices=get_args(options.Scale), help="map utilities to [0, 100] with this scale (default: anchored)"
     )
@@ -52,12 +56,13 @@ def run_command(
     inputs: list[str], output_directory: str, beam_options: Sequence[str] = (), dry_run: bool = False, **keywords: Any
 ) -> None:
     """Run `label` and print its result."""
+    from faceworth.cli.dry_run_formatting import format_dry_run
     from faceworth.commands.keywords import parse_options
     from faceworth.commands.label import plan_job, run_job
 
     options = parse_options(inputs, output_directory, keywords)
     if dry_run:
-        print(formatting.format_dry_run(plan_job(options, beam_options)))
+        print(format_dry_run(plan_job(options, beam_options)))
         return
     run = run_job(options, beam_options, show_progress=True)
     print(formatting.format_summary(run) if run else formatting.UNSUBMITTED_JOB_MESSAGE)
@@ -72,8 +77,11 @@ def format_label_command(keywords: Mapping[str, Any]) -> str:
         value = keywords.get(action.dest)
         if not action.option_strings or value is None:
             continue
-        for item in value if isinstance(value, list) else [value]:
+        items = value if isinstance(value, list) else [value]
+        for item in items:
             arguments.append(action.option_strings[0])
             if action.nargs != 0:
                 arguments.append(str(item))
-    return shlex.join([*arguments, *(["--", *keywords["beam_options"]] if "beam_options" in keywords else [])])
+    if "beam_options" in keywords:
+        arguments += ["--", *keywords["beam_options"]]
+    return shlex.join(arguments)

@@ -28,13 +28,14 @@ def run_command(
     inputs: list[str], output_directory: str, beam_options: Sequence[str] = (), dry_run: bool = False, **keywords: Any
 ) -> None:
     """Run `score` and print its result."""
+    from faceworth.cli.dry_run_formatting import format_dry_run
     from faceworth.commands.keywords import parse_score_options
     from faceworth.commands.label import plan_job
     from faceworth.commands.score import run_score_job
 
     options = parse_score_options(inputs, output_directory, keywords)
     if dry_run:
-        print(formatting.format_dry_run(plan_job(options, beam_options)))
+        print(format_dry_run(plan_job(options, beam_options)))
         return
     run = run_score_job(options, beam_options, show_progress=True)
     print(formatting.format_score_summary(run) if run else formatting.UNSUBMITTED_JOB_MESSAGE)

@@ -72,7 +72,7 @@ def add_model_group(parser: ArgumentParser) -> _ArgumentGroup:
     add(
         "--aligned",
         choices=get_args(options.Aligned),
-        help="trust (yes) or detect in (no) the images of 112 x 112 pixels (default: check a sample of them)",
+        help="treat images of 112 x 112 pixels as aligned crops (yes) or as photos (no) (default: check a sample)",
     )
     add(
         "--comparator",
@@ -113,7 +113,7 @@ def add_runner_group(parser: ArgumentParser) -> _ArgumentGroup:
     group = parser.add_argument_group("execution")
     add = group.add_argument
     add("--runner", choices=get_args(options.RunnerName), help="run on this Beam runner (default: direct)")
-    add("--gpu", metavar="TYPE[;OPTION]", help="embed on Dataflow's GPUs of this type, such as nvidia-l4")
+    add("--gpu", metavar="TYPE[;OPTION]", help="run the models on Dataflow's GPUs of this type, such as nvidia-l4")
     return group
 
 
@@ -165,8 +165,8 @@ def add_evaluation_group(parser: ArgumentParser) -> None:
 
 def parse_mappings(options: dict[str, Any]) -> dict[str, Any]:
     """Return `options` with each list of NAME=VALUE arguments as a mapping."""
-    return {
-        keyword: parse_name_value_pairs(value, _MAPPING_OPTIONS[keyword]) if keyword in _MAPPING_OPTIONS else value
-        for keyword, value in options.items()
-        if value != []
-    }
+    keywords = {keyword: value for keyword, value in options.items() if value != []}
+    for keyword, option in _MAPPING_OPTIONS.items():
+        if keyword in keywords:
+            keywords[keyword] = parse_name_value_pairs(keywords[keyword], option)
+    return keywords

@@ -47,7 +47,7 @@ def test_summary_accounts_for_every_image_and_stderr_has_only_progress(dataset, 
         (["--reference-list=missing.csv"], "missing.csv"),
         (["--", "--fusion=min"], "--fusion"),
         (["--runner=flink", "--", "--flink_master=127.0.0.1:1"], "127.0.0.1:1"),
-        *[(["--device=cuda"], "CUDA")] * (not torch.cuda.is_available()),
+        pytest.param(["--device=cuda"], "CUDA", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU")),
     ],
 )
 @pytest.mark.parametrize("dry_run", [[], ["--dry-run"]])

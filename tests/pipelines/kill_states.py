@@ -25,7 +25,8 @@ def record_kill_states(directory, target_directory, predicate):
         def record_and_change(*args, **kwargs):
             nonlocal change_count
             with lock:
-                if predicate(change_count := change_count + 1):
+                change_count = change_count + 1
+                if predicate(change_count):
                     copies.append(target_directory / str(change_count))
                     shutil.copytree(directory, copies[-1], copy_function=copy_file)
                 return change(*args, **kwargs)

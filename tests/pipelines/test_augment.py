@@ -42,8 +42,10 @@ def test_variants_change_no_other_row_and_resume(dataset, pop_embedded_counts, s
 def test_variants_are_not_matched_by_uri_and_do_not_train_the_on_top_model(dataset, tmp_path):
     paths = sorted(dataset.photos.glob("*/*"))
     rows = [f"{path},{path.parent.name},{index}" for index, path in enumerate(paths)]
-    (manifest := tmp_path / "set.csv").write_text("\n".join(["uri,subject,sample_id", *rows]))
-    (scores := tmp_path / "scores.csv").write_text("uri,score\n" + "".join(f"{path},1\n" for path in paths))
+    manifest = tmp_path / "set.csv"
+    manifest.write_text("\n".join(["uri,subject,sample_id", *rows]))
+    scores = tmp_path / "scores.csv"
+    scores.write_text("uri,score\n" + "".join(f"{path},1\n" for path in paths))
     labels = dataset.label(manifest, references=[], augment=1)
     assert "q: 0 ids match no image" in faceworth.evaluate(dataset.output_directory, {"q": scores}).notes[0]
     result = faceworth.train_on_top(dataset.output_directory, "tiny", tmp_path / "model.npz", epochs=1)
@@ -61,9 +63,8 @@ def test_dataset_reproduces_the_pixels_that_were_embedded(data_directory, real_m
     actual = np.vstack([session.run(None, {"input.1": 2 * crop.numpy()[None] - 1})[0] for crop, _ in dataset])
     rows = np.flatnonzero(labels["label"].is_valid())
     assert len(rows) == len(dataset) == 3 * 16
-    np.testing.assert_allclose(
-        norms := np.linalg.norm(actual, axis=1), labels["embedding_norm_arcface"].take(rows), rtol=1e-4
-    )
+    norms = np.linalg.norm(actual, axis=1)
+    np.testing.assert_allclose(norms, labels["embedding_norm_arcface"].take(rows), rtol=1e-4)
     np.testing.assert_allclose(
         actual / norms[:, None], RunReader.open(tmp_path / "out", "a test").read_embeddings("arcface", rows), atol=1e-4
     )

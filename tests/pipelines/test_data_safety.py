@@ -74,7 +74,8 @@ def test_rerun_on_a_shrunken_input_changes_nothing(dataset, loss):
     paths = sorted(dataset.photos.glob("*/[34].png"))
     rows = make_embedding_rows()
     lines = (f"{path},{path.parent.name}\n" for path in dataset.photos.glob("*/*"))
-    (manifest := dataset.directory / "m.csv").write_text("".join(["uri,subject\n", *lines]))
+    manifest = dataset.directory / "m.csv"
+    manifest.write_text("".join(["uri,subject\n", *lines]))
 
     def label(**options):
         if loss == "embeddings":

@@ -116,9 +116,8 @@ def labels(data_directory, real_models, london, tmp_path_factory):
     files["copy.jpg"] = (directory / "001/reference.jpg").read_bytes()
     for name, data in (files | dict.fromkeys(["Thumbs.db", "._clean.jpg", "notes.csv"], b"x")).items():
         (directory / "001" / name).write_bytes(data)
-    faceworth.label(
-        directory, output_directory := directory / ".out", references="*/reference.jpg", report=False, **real_models
-    )
+    output_directory = directory / ".out"
+    faceworth.label(directory, output_directory, references="*/reference.jpg", report=False, **real_models)
     rows = {
         name.removeprefix("001/"): row
         for name, row in read_rows_by_id(output_directory).items()

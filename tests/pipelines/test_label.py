@@ -45,7 +45,8 @@ def test_every_edge_has_a_type_and_beam_ignores_no_hint(dataset, caplog):
                 untyped_steps.append(node.full_label)
 
     with faceworth.open_job(dataset.photos, dataset.output_directory, **dataset.options) as job:
-        _ = (pipeline := create_pipeline()) | faceworth.LabelFaces(job)
+        pipeline = create_pipeline()
+        _ = pipeline | faceworth.LabelFaces(job)
     pipeline.visit(Visitor())
     assert untyped_steps == []
     assert caplog.text == ""

@@ -102,7 +102,8 @@ def test_occluded_images_are_not_selected_even_as_a_majority(real_models, named_
     name = named_run[0]
     groups = group_by_subject(read_rows_by_id(named_run[1]), 2)[:21]
     for index, rows in enumerate(groups):
-        (directory := tmp_path / "photos" / rows[0]["subject"]).mkdir(parents=True)
+        directory = tmp_path / "photos" / rows[0]["subject"]
+        directory.mkdir(parents=True)
         kind = list(planted.OCCLUSIONS)[index % 3]
         for position, row in enumerate(rows[:2]):
             shutil.copy(row["uri"], directory / f"{position}.jpg")

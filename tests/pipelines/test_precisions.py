@@ -51,5 +51,6 @@ def test_gpu_labels_agree_with_float32_and_the_stock_libraries(data_directory, r
     ]
     for column in ("utility_arcface", "utility_facenet"):
         pairs = np.array([(labels[row["sample_id"]][column], float(row[column])) for row in expected])
-        print(column, "rho", rho := spearmanr(*pairs.T).statistic)
+        rho = spearmanr(*pairs.T).statistic
+        print(column, "rho", rho)
         assert rho > 0.99

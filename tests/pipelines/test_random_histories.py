@@ -70,7 +70,8 @@ class History:
             shutil.rmtree(dataset.output_directory)
             copy.rename(dataset.output_directory)
         try:
-            assert (labels := read_rows_by_id(dataset.output_directory)) in (self.published, new_labels)
+            labels = read_rows_by_id(dataset.output_directory)
+            assert labels in (self.published, new_labels)
             self.published = labels
         except FaceworthError as error:
             assert "corrupt" in str(error)

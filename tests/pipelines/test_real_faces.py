@@ -21,30 +21,38 @@ def test_labels_agree_with_the_stock_libraries(data_directory, named_run):
     name, output_directory = named_run
     labels = read_rows_by_id(output_directory)
     stock_rows = list(csv.DictReader((data_directory / f"expected/{name}.csv").read_text().splitlines()))
-    min_correlations = {"utility_arcface": 0.95, "utility_facenet": 0.95, "serfiq_arcface": 0.9, "serfiq_facenet": 0.75}
+    # The stock run draws other dropout masks, which limits the correlation of SER-FIQ.
+    min_correlations = {
+        "utility_arcface": 0.995,
+        "utility_facenet": 0.99,
+        "serfiq_arcface": 0.96,
+        "serfiq_facenet": 0.9,
+    }
     print(
         name, "d'", [calibration.d_prime for calibration in faceworth.read_run(output_directory).calibration.values()]
     )
     for column, min_correlation in min_correlations.items():
         actual, expected = np.array([(labels[row["sample_id"]][column], float(row[column])) for row in stock_rows]).T
-        print(name, column, "rho", rho := spearmanr(actual, expected).statistic)
+        rho = spearmanr(actual, expected).statistic
+        print(name, column, "rho", rho)
         assert rho >= min_correlation
         # With one reference for each subject, the mean utility is d'.
-        assert actual.mean() == pytest.approx(expected.mean(), rel=0.03)
+        assert actual.mean() == pytest.approx(expected.mean(), rel=0.02)
 
 
 def test_tight_crops_keep_facenets_separation(real_models, lfw, tmp_path):
     """Clipping FaceNet's crop to such an image, instead of padding it, loses about 15% of d'."""
     labels = faceworth.read_labels(lfw).to_pylist()[:300]
     for row in labels:
-        (path := tmp_path / "lfw" / row["sample_id"]).parent.mkdir(parents=True, exist_ok=True)
+        path = tmp_path / "lfw" / row["sample_id"]
+        path.parent.mkdir(parents=True, exist_ok=True)
         Image.open(row["uri"]).crop(row["box"]).save(path, quality=95)
     models = real_models | {"comparators": {"facenet": real_models["comparators"]["facenet"]}}
     tight = faceworth.label(tmp_path / "lfw", tmp_path / "tight", report=False, **OPTIONS["lfw"], **models)
     label_embeddings(read_embedding_rows(lfw)[:300], tmp_path, "uncropped")
     actual, expected = (run.calibration["facenet"] for run in (tight, faceworth.read_run(tmp_path / "uncropped")))
     print("FaceNet's d' on tight crops", actual.d_prime, "uncropped", expected.d_prime)
-    assert actual.d_prime > 0.93 * expected.d_prime
+    assert actual.d_prime > 0.97 * expected.d_prime
 
 
 def test_selected_references_are_frontal_and_never_impostors(data_directory, real_models, london, tmp_path):

@@ -89,7 +89,8 @@ def test_full_disk_is_an_error_and_a_rerun_resumes(dataset, small_blocks, monkey
         if path_fragment in str(target) and (stored or path_fragment == "/labels/"):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         replace(source, target)
-        stored.extend([target] * (path_fragment in str(target)))
+        if path_fragment in str(target):
+            stored.append(target)
 
     with monkeypatch.context() as patch, pytest.raises(FaceworthError, match="No space left on device.*resume"):
         patch.setattr(os, "replace", fail_when_full)
