@@ -12,6 +12,7 @@ from faceworth.inference.gpu.compatibility import validate_models_for_device
 from faceworth.models.specs import requires_images, resolve_models
 from faceworth.models.weights_staging import stage_weights
 from faceworth.planning.alignment import has_aligned_size
+from faceworth.readers.corrections import read_correction_rows
 from faceworth.readers.inputs import detect_inputs, read_manifest_columns
 from faceworth.readers.recordio import sample_records
 from faceworth.readers.reference_list import ReferenceList
@@ -19,6 +20,7 @@ from faceworth.schemas.errors import FaceworthError, StorageError
 from faceworth.schemas.job import Input, Job
 from faceworth.schemas.options import JobOptions, PathLike
 from faceworth.storage.calibration_run import CalibrationRun
+from faceworth.storage.corrections import inherit_corrections
 from faceworth.storage.labels import find_run
 from faceworth.storage.ownership import lock_output_directory, validate_output_directory
 from faceworth.storage.publishing import delete_failed_job_files, recover_interrupted_run
@@ -71,6 +73,7 @@ def lock_and_stage_job(job: Job) -> Iterator[Job]:
     with lock_output_directory(job.output_directory, job.id):
         try:
             recover_interrupted_run(job.output_directory)
+            job = inherit_corrections(job)
             if job.options.runner != "direct":
                 job = _stage_launcher_files(job)
             yield job
@@ -115,6 +118,8 @@ def _create_unresolved_job(options: JobOptions, inputs: tuple[Input, ...]) -> Jo
     if not job.has_labels:
         return job
     ReferenceList(job.label_options.reference_list)  # Raises if it is invalid
+    if job.label_options.corrections:
+        read_correction_rows(job.label_options.corrections)  # Likewise
     return replace(
         job, reference_list_path=job.label_options.reference_list, corrections_path=job.label_options.corrections
     )

@@ -13,6 +13,7 @@ from faceworth.commands.keywords import parse_options
 from faceworth.commands.unchanged_run import find_unchanged_run
 from faceworth.pipelines.label import LabelFaces
 from faceworth.pipelines.score import ScoreFaces
+from faceworth.planning.corrections.application import correct_samples_serially
 from faceworth.readers.inputs import split_inputs
 from faceworth.readers.listing import SampleLister
 from faceworth.readers.sample_summaries import (
@@ -30,6 +31,7 @@ from faceworth.schemas.options import JobOptions, PathLike
 from faceworth.schemas.run import Run
 from faceworth.schemas.skipped_files import SkippedFiles
 from faceworth.schemas.stages import Plan
+from faceworth.storage.corrections import inherit_corrections
 from faceworth.storage.labels import read_run
 from faceworth.storage.listing_files import plan_partitions, write_listing_files
 from faceworth.storage.partitions import split_into_partitions, write_samples
@@ -84,20 +86,21 @@ def plan_job(options: JobOptions, beam_options: Sequence[str]) -> Plan:
         runner.validate_job(job)
         # The device of a cluster's workers cannot be checked from here.
         options = job.options if options.runner == "direct" else replace(job.options, device="cpu", gpu=None)
-        job = replace(job, work_directory=work_directory, options=options)
+        job = replace(inherit_corrections(job), work_directory=work_directory, options=options)
         return validate_and_plan(job, _list_samples_serially(job))
 
 
 def _list_samples_serially(job: Job) -> ListedSamples:
     """Do the work of the listing's tasks in one thread, without storing given embeddings."""
     lister = SampleLister(job)
-    summaries = []
+    partitions = []
     skipped_files = []
     for split in split_inputs(job):
         skipped = SkippedFiles()
-        partitions = _write_partitions(job, split.index, lister.list_samples(split, PathRange(), skipped))
-        summaries += [summarize_partition(partition, job) for partition in partitions]
+        partitions += _write_partitions(job, split.index, lister.list_samples(split, PathRange(), skipped))
         skipped_files.append((split.source.dataset, skipped))
+    correct_samples_serially(job, partitions)
+    summaries = [summarize_partition(partition, job) for partition in partitions]
     names = [summary.partition.name for summary in summaries]
     key_ranges = [merge_key_range(job, index, names) for index in range(KEY_RANGE_COUNT)] if names else []
     return collect_summaries(job, summaries, key_ranges, skipped_files)

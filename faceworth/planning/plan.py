@@ -15,7 +15,7 @@ from faceworth.inference.config import get_published_config, get_table_names, se
 from faceworth.models.weights_staging import fetch_staged_weights
 from faceworth.planning.removal_check import list_removed_datasets
 from faceworth.schemas.errors import CorruptFileError, FaceworthError
-from faceworth.schemas.fingerprints import compute_fingerprint, hash_keys
+from faceworth.schemas.fingerprints import compute_digest, compute_fingerprint, hash_keys
 from faceworth.schemas.job import FACE_TABLE, Block, InferenceConfig, Job, Partition
 from faceworth.schemas.run import FORMAT_VERSION
 from faceworth.schemas.stages import InputCounts, Plan
@@ -47,6 +47,7 @@ def create_plan(
         json.dumps(asdict(replace(job.options, allow_removal=False)), sort_keys=True),
         [model.sha256 for model in job.on_top],
         job.calibration_directory and read_run(job.calibration_directory).fingerprint,
+        job.corrections_path and compute_digest(filesystem.read_bytes(job.corrections_path)),
     )
     return Plan(
         job=job,

@@ -10,7 +10,7 @@ from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import ModelSpec
 from faceworth.schemas.options import FUSIONS
 
-STATUSES = ("ok", "no_face", "unreadable", "no_reference", "copy_of_reference")
+STATUSES = ("ok", "no_face", "unreadable", "no_reference", "copy_of_reference", "excluded")
 ROLES = ("probe", "reference")
 REFERENCE_ORIGINS = ("given", "selected")
 BANDS = ("deficient", "marginal", "adequate", "excellent")

@@ -50,6 +50,12 @@ class Run:
     notes: list[str] = field(default_factory=list)
     checksums: dict[str, str] = field(default_factory=dict)
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    corrections: dict[str, int] = field(default_factory=dict)  # From `count_corrections`; empty without a table
+
+    @property
+    def has_corrections(self) -> bool:
+        """Whether the run has stored at least one row of `--corrections`."""
+        return any(self.corrections.values())
 
     @property
     def has_images(self) -> bool:

@@ -1,19 +1,25 @@
 """Matrices of embeddings. A row has unit length, or is zero where the comparator returned none."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 _BATCH_ROWS = 256  # 1 MiB of two 512-d comparators
+_MIN_TENSOR_LENGTH = 1e-12  # Avoids a division by zero
 
 
 def has_embedding(embeddings: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->i", embeddings, embeddings) > 0
 
 
-def l2_normalize(vectors: np.ndarray) -> np.ndarray:
-    lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None]
-    return (vectors / np.where(lengths > 0, lengths, 1)).astype(np.float32, copy=False)
+def l2_normalize(vectors: Any) -> Any:
+    """Return float32 unit vectors along the last axis of a NumPy array or a torch tensor. Zero vectors stay zero."""
+    if isinstance(vectors, np.ndarray):
+        lengths = np.sqrt(np.einsum("...j,...j->...", vectors, vectors))[..., None]
+        return (vectors / np.where(lengths > 0, lengths, 1)).astype(np.float32, copy=False)
+    lengths = vectors.norm(dim=-1, keepdim=True)  # A CUDA graph captures this branch, so it must not synchronise.
+    return (vectors / lengths.clamp(min=_MIN_TENSOR_LENGTH)).float()
 
 
 def split_by_comparator(matrix: np.ndarray, dimensions: Mapping[str, int]) -> dict[str, np.ndarray]:

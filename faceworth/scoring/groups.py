@@ -2,7 +2,9 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from faceworth.schemas.fingerprints import hash_keys
 from faceworth.scoring.utility import compute_split_indices
 
 # One row for each subject, sorted by key
@@ -68,3 +70,12 @@ def group_people(subjects: pa.Table, earlier: pa.Table, duplicate_keys: np.ndarr
 def find_people(people: pa.Table, subject_keys: np.ndarray) -> pa.Table:
     """Return the row of `people` for each of `subject_keys`."""
     return people.take(np.searchsorted(people["subject_key"].to_numpy(), subject_keys))
+
+
+def compute_subject_keys(datasets: pa.ChunkedArray, subjects: pa.ChunkedArray) -> np.ndarray:
+    """Return the subject_key of each pair of a data set and a subject, or 0 where the data set is null."""
+    keys = np.zeros(len(subjects), np.uint64)
+    for dataset in datasets.drop_null().unique().to_pylist():
+        mask = pc.equal(datasets, dataset).fill_null(False)
+        keys[np.asarray(mask)] = hash_keys(dataset, subjects.filter(mask).to_pylist())
+    return keys

@@ -51,5 +51,5 @@ def _find_same_images(images: ImageRows, references: ImageRows) -> tuple[np.ndar
     has_same_embedding = scores > IDENTICAL_SCORE * np.einsum("ij,ij->i", right.embeddings, right.embeddings)
     has_same_bytes = np.asarray(pc.equal(left.table["digest"], right.table["digest"]).fill_null(False))
     has_same_subject = left.get_values("subject_key") == right.get_values("subject_key")
-    is_same = has_same_subject & (has_same_embedding | has_same_bytes)
+    is_same = has_same_subject & (has_same_embedding | has_same_bytes) & ~left.get_mask("is_dropped")
     return rows[is_same], reference_rows[is_same]

@@ -67,6 +67,7 @@ def compute_identity_columns(subject_keys: np.ndarray, results: pa.Table, people
     """
     subjects = find_people(people, subject_keys)
     has_alias = subjects["alias_key"].to_numpy() != subject_keys
+    has_alias &= ~np.asarray(results["is_kept"]) & np.asarray(pc.not_equal(results["status"], "excluded"))
     flags = {name: has_alias if name == "duplicate_subject" else np.asarray(results[name]) for name in FLAGS}
     alias_keys = pc.if_else(has_alias, subjects["alias_key"], None)
     resembled_keys = pc.if_else(results["wrong_subject"], results["resembled_key"], alias_keys)

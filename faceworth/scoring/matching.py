@@ -22,6 +22,7 @@ _MIN_MATCH_SIMILARITY = 0.5  # Midway between a non-mated pair and a mated one
 _MIN_DUPLICATE_RATIO = 0.75  # Of two subjects' similarity to the similarity within each
 _FALSE_MATCH_PROBABILITY = 0.02  # That an outlier of nobody resembles any subject
 _FALSE_DUPLICATE_PROBABILITY = 0.002  # That a subject is joined to any other by chance
+_MIN_KEPT_FRACTION = 0.5  # A few kept outliers do not reach it, and a reviewed subject may double in size.
 _BATCH_PAIRS = 64  # Keeps the gathered rows in the CPU cache
 
 
@@ -45,6 +46,21 @@ def compute_centroids(images: ImageRows, is_included: np.ndarray, model: Identit
         "sketch": _pack_sketches(model.sketcher.compute_sketches(centroids)),
     }
     return ImageRows(pa.table(columns), centroids)
+
+
+def mark_reviewed_subjects(centroids: ImageRows, images: ImageRows, is_unflagged: np.ndarray) -> ImageRows:
+    """Return `centroids` with the column `is_reviewed`. Two such subjects are never duplicates of each other.
+
+    A subject is reviewed if the user has kept enough of its images in `is_unflagged`. Moved images do not count,
+    because their one correction cannot be `keep`.
+    """
+    is_counted = is_unflagged & ~images.get_mask("is_moved")
+    kept_counts = images.count_by_subject(is_counted & images.get_mask("is_kept"))
+    is_reviewed = kept_counts >= _MIN_KEPT_FRACTION * images.count_by_subject(is_counted)
+    is_reviewed &= images.count_by_subject(images.get_mask("is_kept") | images.get_mask("is_moved")) > 0
+    subject_indices = np.searchsorted(images.subject_keys, centroids.get_values("subject_key"))
+    table = centroids.table.append_column("is_reviewed", pa.array(is_reviewed[subject_indices]))
+    return ImageRows(table, centroids.embeddings)
 
 
 @dataclass(frozen=True)
@@ -113,7 +129,10 @@ class SubjectSearch:
         chance = self.model.similarity.compute_chance_similarity(_FALSE_DUPLICATE_PROBABILITY, self.subject_count)
         chance_similarities = chance * get_pair_values("noise_scale").prod(axis=0)
         thresholds = np.maximum(chance_similarities, _MIN_DUPLICATE_RATIO * within_similarities)
-        return pairs.filter(pairs.similarities > thresholds)
+        is_duplicate = pairs.similarities > thresholds
+        if "is_reviewed" in targets.table.column_names:  # An inherited shard may lack it.
+            is_duplicate &= ~get_pair_values("is_reviewed").all(axis=0)
+        return pairs.filter(is_duplicate)
 
     def find_resemblances(self, outliers: Queries, targets: Targets) -> Pairs:
         """Return for each image that matches another subject the pair with the best one."""

@@ -24,6 +24,11 @@ class Verdicts:
     resembled_keys: pa.Array  # Of the subject that a wrong image shows, or null
 
 
+def find_decided_images(images: ImageRows) -> np.ndarray:
+    """Return a mask of the images whose subject the user has decided, with the correction `keep` or `move`."""
+    return images.get_mask("is_kept") | images.get_mask("is_moved")
+
+
 def apply_matches(images: ImageRows, checks: IdentityChecks, matches: pa.Table, people: pa.Table) -> Verdicts:
     """Judge the images that match another subject. If that is an alias of their own, they are right.
 
@@ -45,6 +50,7 @@ def apply_matches(images: ImageRows, checks: IdentityChecks, matches: pa.Table, 
     is_matched = np.zeros(len(images), bool)
     is_matched[rows] = True
     is_wrong = (similarities < OUTLIER_THRESHOLD) & (checks.is_subject_confirmed | is_matched)
+    is_wrong &= ~find_decided_images(images)
     resembled_keys = np.zeros(len(images), np.uint64)
     resembled_keys[rows] = matched_keys
     return Verdicts(similarities, is_wrong, pa.array(resembled_keys, mask=~(is_wrong & is_matched)))
@@ -63,7 +69,7 @@ def assign_roles(
     own_checks = IdentityChecks(*(checks[field.name].to_numpy() for field in fields(IdentityChecks)))
     verdicts = apply_matches(images, own_checks, matches, people)
     is_wrong_subject = verdicts.is_wrong_subject
-    is_distinct = np.asarray(pc.equal(images.table["status"], "ok")) & ~is_repeat
+    is_distinct = np.asarray(pc.equal(images.table["status"], "ok")) & ~is_repeat & ~images.get_mask("is_dropped")
     is_usable = is_distinct & ~is_wrong_subject
     is_confirmed = is_usable & find_checkable_images(images, model.dimensions)
 
@@ -87,9 +93,15 @@ def assign_roles(
 
     # Where a subject's images all disagree, nothing tells which one is wrong.
     is_disputed = ~own_checks.is_subject_confirmed & (images.count_in_subject(is_confirmed) > 1)
+    is_disputed &= ~find_decided_images(images)
     is_wrong_reference = is_in_gallery & (is_wrong_subject | is_disputed | images.get_mask("is_wrong"))
+    has_wrong_reference = images.count_in_subject(is_wrong_reference) > 0
+    # A move says that the image shows its subject, which settles a dispute but does not correct a wrong reference.
+    has_only_dispute = images.count_in_subject(is_wrong_reference & ~is_disputed) == 0
+    has_wrong_reference &= ~images.get_mask("is_kept") & ~(images.get_mask("is_moved") & has_only_dispute)
     has_agreeing_others = images.count_in_subject(own_checks.nearest_similarity > OUTLIER_THRESHOLD) > 1
     is_weak = has_agreeing_others & (is_wrong_subject | (own_checks.nearest_similarity < MIN_REFERENCE_SIMILARITY))
+    is_weak &= ~images.get_mask("is_kept")
     is_earlier_given = images.get_mask("was_given")
     origins = np.where(is_given | is_earlier_given, "given", "selected")
     columns = {
@@ -101,7 +113,8 @@ def assign_roles(
         "is_anchor": is_anchor,
         "is_pooled": is_confirmed & ~is_disputed & ~find_profiles(images.table),
         "is_wrong_reference": is_wrong_reference,
-        "wrong_subject": is_wrong_subject[originals],
+        "has_wrong_reference": has_wrong_reference,
+        "wrong_subject": is_wrong_subject[originals] & ~find_decided_images(images),
         "weak_reference": is_weak & (is_given | is_in_gallery),
         "duplicate_image": is_repeat,
     }

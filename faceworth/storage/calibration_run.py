@@ -17,7 +17,7 @@ from faceworth.schemas.run import Run
 from faceworth.storage.gallery import GalleryStore, GalleryTable
 from faceworth.storage.labels import read_run
 from faceworth.storage.legacy_gallery import convert_legacy_gallery
-from faceworth.storage.work_directory import WorkFile, open_retained_files
+from faceworth.storage.work_directory import CORRECTIONS_FILE, WorkFile, open_retained_files
 
 NO_PROBE_MESSAGE = "no probe has a reference, here or in --calibration; check --subject and NAME=INPUT"
 
@@ -108,6 +108,8 @@ class CalibrationRun:
 def verify_retained_files(directory: str, run: Run) -> None:
     """Raise FaceworthError unless all that a run of the current format retains in its work directory is intact."""
     work_directory = open_retained_files(directory, run, "a rerun")
+    if run.has_corrections:
+        open_retained_files(directory, run, "a rerun", [CORRECTIONS_FILE])
     try:
         if run.has_labels:
             GalleryStore(work_directory).verify_files()

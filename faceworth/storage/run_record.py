@@ -12,8 +12,9 @@ from faceworth.schemas.job import FACE_TABLE, QUALITY_PREFIX, ModelSpec
 from faceworth.schemas.options import SPLITS
 from faceworth.schemas.run import FORMAT_VERSION, Run
 from faceworth.schemas.stages import CalibratedRun, LabelCounts, Plan, StageResult
+from faceworth.storage.corrections import count_corrections
 from faceworth.storage.embedding_store import open_embedding_store
-from faceworth.storage.work_directory import PARTITIONS_FILE, open_work_directory
+from faceworth.storage.work_directory import CORRECTIONS_FILE, PARTITIONS_FILE, WorkFile, open_work_directory
 
 _LIBRARIES = ("apache-beam", "numpy", "pyarrow", "torch", "openvino", "pillow", "facenet-pytorch")
 _COUNTED_VALUES = {
@@ -45,6 +46,12 @@ def create_run_record(run: StageResult, label_counts: LabelCounts) -> Run:
         if spec.kind != "quality"
     }
     precisions = {comparator["precision"] for comparator in comparators.values()} or {"float32"}
+    work_directory = open_work_directory(job)
+    retained_names = [PARTITIONS_FILE]
+    correction_counts = {}
+    if job.corrections_path:
+        retained_names.append(CORRECTIONS_FILE)
+        correction_counts = count_corrections(work_directory.read_table(WorkFile.CORRECTIONS))
     return Run(
         format_version=FORMAT_VERSION,
         id=job.id,
@@ -73,7 +80,8 @@ def create_run_record(run: StageResult, label_counts: LabelCounts) -> Run:
         },
         tables=plan.table_names,
         notes=list(plan.counts.notes),
-        checksums=open_work_directory(job).compute_checksums([PARTITIONS_FILE]),
+        checksums=work_directory.compute_checksums(retained_names),
+        corrections=correction_counts,
         models={
             spec.name.removeprefix(QUALITY_PREFIX): _describe_model(spec)
             | {"preprocess": spec.preprocessing and str(spec.preprocessing)}

@@ -5,7 +5,6 @@ embedding store. Only its *foreign* rows, which lie in other partitions, are cop
 subject copies just the subjects that cross a boundary.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,12 +12,14 @@ import pyarrow as pa
 
 from faceworth.filesystem.prefetch import prefetch
 from faceworth.schemas.columns import MEASURES
+from faceworth.schemas.corrections import ACTION_COLUMN, Action
 from faceworth.schemas.job import Partition
 from faceworth.schemas.stages import StageResult
 from faceworth.scoring.image_rows import ImageRows
 from faceworth.scoring.label_columns import name_quality_columns
 from faceworth.storage.embedding_store import open_embedding_store
-from faceworth.storage.work_directory import WorkFile, open_work_directory
+from faceworth.storage.labels import has_value
+from faceworth.storage.work_directory import WorkFile, open_work_directory, split_table
 
 _SAMPLE_COLUMNS = ["key", "subject_key", "dataset", "sample_id", "uri", "change_token", "is_reference", "is_candidate"]
 _FACE_COLUMNS = ["status", "digest", "face_count", "box", "landmarks", *MEASURES]
@@ -88,7 +89,7 @@ class SubjectRanges:
         segments = {}
         if len(row_indices) > 0:
             rows = self._read_partition_rows(partition, row_indices)
-            segments = _split_table(rows.to_table(), range_indices[row_indices])
+            segments = split_table(rows.to_table(), range_indices[row_indices])
         self._work_directory.write_segments(WorkFile.FOREIGN_ROWS, partition.name, segments, len(self._names))
 
     def read_rows(self, partition: Partition) -> ImageRows:
@@ -109,7 +110,7 @@ class SubjectRanges:
     def write_results(self, kind: WorkFile, range_name: str, results: pa.Table) -> None:
         """Store a range's `results` for the partitions that their column `partition_index` names."""
         results = results.filter(results["partition_index"].is_valid())
-        segments = _split_table(results, results["partition_index"].to_numpy())
+        segments = split_table(results, results["partition_index"].to_numpy())
         self._work_directory.write_segments(kind, range_name, segments, len(self._names))
 
     def read_results(self, kind: WorkFile, partition_name: str) -> pa.Table:
@@ -137,10 +138,14 @@ class SubjectRanges:
         samples = self._work_directory.read_table(WorkFile.SAMPLES, partition.name).take(row_indices)
         faces = store.read_partition_faces(partition, _FACE_COLUMNS).take(row_indices)
         embeddings, qualities = store.read_partition_embeddings(partition, self._run.dimensions, row_indices)
+        is_dropped = _has_action(samples, Action.DROP)
         columns = {
             "partition_index": np.full(len(row_indices), self.get_index(partition.name)),
             "row_index": row_indices,
-            "has_subject": samples["subject"].is_valid(),
+            "has_subject": np.asarray(samples["subject"].is_valid(), bool) & ~is_dropped,
+            "is_moved": _has_action(samples, Action.MOVE),
+            "is_kept": _has_action(samples, Action.KEEP),
+            "is_dropped": is_dropped,
             "has_given_box": samples["box"].is_valid(),
             **{name: samples[name] for name in _SAMPLE_COLUMNS},
             **{name: faces[name] for name in _FACE_COLUMNS},
@@ -149,8 +154,8 @@ class SubjectRanges:
         return ImageRows(pa.table(columns), embeddings)
 
 
-def _split_table(table: pa.Table, segment_indices: Sequence[int] | np.ndarray) -> dict[int, pa.Table]:
-    table = table.take(np.argsort(segment_indices, kind="stable")).combine_chunks()
-    indices, counts = np.unique(segment_indices, return_counts=True)
-    starts = counts.cumsum() - counts
-    return {int(index): table.slice(start, count) for index, start, count in zip(indices, starts, counts, strict=True)}
+def _has_action(samples: pa.Table, action: Action) -> np.ndarray:
+    """Return a mask of the samples with this correction. A partition without any correction lacks the column."""
+    if ACTION_COLUMN not in samples.column_names:
+        return np.zeros(len(samples), bool)
+    return has_value(samples, ACTION_COLUMN, action)

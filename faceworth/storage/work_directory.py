@@ -19,9 +19,10 @@ from faceworth.schemas.run import Run
 
 # Part of the storage format
 PARTITIONS_FILE = "parts.json"
+CORRECTIONS_FILE = "corrections.parquet"
 GALLERY_DIRECTORY = "gallery"
 LEGACY_GALLERY_FILES = ("references.parquet", "references.f32")  # Formats 1 and 2
-RETAINED_NAMES = (PARTITIONS_FILE, GALLERY_DIRECTORY, *LEGACY_GALLERY_FILES)
+RETAINED_NAMES = (PARTITIONS_FILE, CORRECTIONS_FILE, GALLERY_DIRECTORY, *LEGACY_GALLERY_FILES)
 
 _MAX_SKIPPED_BYTES = 1 << 18  # Reading that much costs less than another request.
 
@@ -31,6 +32,10 @@ class WorkFile(StrEnum):
 
     LISTING = "listing"  # The samples of one listing task, before they are divided into partitions
     SAMPLES = "samples"  # By partition, in SAMPLE_SCHEMA
+    CANDIDATE_IMAGES = "candidate_images"  # By partition: the images that a row of `--corrections` may mean
+    CANDIDATE_SUBJECTS = "candidate_subjects"  # Likewise, the subjects
+    CORRECTED_ROWS = "corrected_rows"  # A segment for each partition: the corrections of its images
+    CORRECTIONS = "corrections"  # In STORED_CORRECTION_SCHEMA
     SUBJECTS = "subjects"  # One row for each subject, sorted by key
     RANGES = "ranges"  # One row for each range of subjects
     SUBJECT_RANGES = "subject_ranges"  # The range of each subject
@@ -138,6 +143,18 @@ class WorkDirectory:
 
     def _get_stem(self, kind: WorkFile, shard: str) -> str:
         return f"{self.path}/{kind}/{shard}" if shard else f"{self.path}/{kind}"
+
+
+def split_table(table: pa.Table, segment_indices: np.ndarray) -> dict[int, pa.Table]:
+    """Return the rows of `table` for each of their distinct `segment_indices`, as `write_segments` takes them."""
+    sorted_table = table.take(np.argsort(segment_indices, kind="stable")).combine_chunks()
+    distinct_indices, row_counts = np.unique(segment_indices, return_counts=True)
+    segments = {}
+    offset = 0
+    for segment_index, row_count in zip(distinct_indices.tolist(), row_counts.tolist(), strict=True):
+        segments[segment_index] = sorted_table.slice(offset, row_count)
+        offset += row_count
+    return segments
 
 
 def _serialize_table(table: pa.Table) -> pa.Buffer:

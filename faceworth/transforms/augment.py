@@ -10,6 +10,7 @@ from apache_beam.pvalue import AsList
 from apache_beam.utils.shared import Shared
 
 from faceworth.planning.plan import find_pending_blocks
+from faceworth.schemas.corrections import LISTED_DATASET_COLUMN
 from faceworth.schemas.fingerprints import hash_keys
 from faceworth.schemas.job import VARIANTS_PREFIX, Partition
 from faceworth.schemas.stages import CalibratedRun, Plan, StoredRun
@@ -84,7 +85,9 @@ class ListVariantsFn(RangeFn):
 def _draw_variants(sources: pa.Table, number: int, seed: int) -> pa.Table:
     from faceworth.imaging.variants import draw_recipe  # Imports the image libraries
 
-    dataset = sources["dataset"][0].as_py()
+    # A move to another data set must not change the recipes.
+    dataset_column = LISTED_DATASET_COLUMN if LISTED_DATASET_COLUMN in sources.column_names else "dataset"
+    dataset = sources[dataset_column][0].as_py()
     recipes = [draw_recipe(dataset, f"{name}#variant-{number}", seed) for name in sources["sample_id"].to_pylist()]
     degradations, severities, sample_ids = zip(*recipes, strict=True)
     columns = dict(zip(sources.column_names, sources.columns, strict=True))

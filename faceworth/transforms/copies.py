@@ -31,7 +31,10 @@ def find_originals(job: Job, images: ImageRows) -> np.ndarray:
         rows = np.unique(pairs)
         tokens = images.table["change_token"].take(rows).fill_null("").to_pylist()
         file_sizes[rows] = list(map(filesystem.parse_file_size, tokens))
-    return select_originals(images, pairs, file_sizes)
+    original_rows = select_originals(images, pairs, file_sizes)
+    kept_rows = np.flatnonzero(images.get_mask("is_kept"))
+    original_rows[kept_rows] = kept_rows
+    return original_rows
 
 
 def _find_near_copies(job: Job, images: ImageRows, mask: np.ndarray) -> np.ndarray:

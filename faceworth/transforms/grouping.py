@@ -81,6 +81,7 @@ def _read_sample(run: AssignedRun, files: RangeFiles) -> ImageRows:
     for index in np.linspace(0, len(partitions) - 1, range_count).round().astype(int):
         images = files.read_images(partitions[index])
         rows = np.lexsort((images.get_values("key"), images.subject_indices))  # Keys are in random order.
+        rows = rows[~images.get_mask("is_dropped")[rows]]
         subject_indices = images.subject_indices[rows]
         ranks = np.arange(len(rows)) - np.searchsorted(subject_indices, subject_indices)
         parts.append(images.take(rows[ranks < _MAX_SAMPLED_PER_SUBJECT][:max_row_count]))

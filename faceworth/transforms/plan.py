@@ -12,6 +12,7 @@ from apache_beam.pvalue import AsList, PBegin
 from faceworth.models.checks import describe_comparators
 from faceworth.planning.alignment import validate_alignment
 from faceworth.planning.conventions import validate_conventions
+from faceworth.planning.corrections.notes import describe_corrections
 from faceworth.planning.plan import create_plan
 from faceworth.planning.removal_check import estimate_allowance, validate_removals
 from faceworth.planning.usability_checks import validate_usable_samples
@@ -27,6 +28,7 @@ from faceworth.storage.labels import read_run
 from faceworth.storage.publishing import delete_temporary_files
 from faceworth.storage.work_directory import WorkFile, open_work_directory
 from faceworth.transforms import metrics
+from faceworth.transforms.corrections import CorrectSamples
 from faceworth.transforms.fan_out import DataclassTransform
 from faceworth.transforms.import_elements import ImportElements
 from faceworth.transforms.import_embeddings import ImportEmbeddings
@@ -67,6 +69,8 @@ class PlanRun(DataclassTransform):
                 skipped_files = AsList(skipped)
             else:
                 partitions = splits | ImportEmbeddings(self.job)
+        if self.job.corrections_path:
+            partitions = (jobs, partitions) | CorrectSamples(self.job)
         summaries, key_ranges = partitions | SummarizeSamples(self.job)
         create_plans = beam.ParDo(CreatePlanFn(), AsList(summaries), AsList(key_ranges), skipped_files)
         plans = jobs | "IndexSubjectsAndPlan" >> create_plans
@@ -117,7 +121,7 @@ def validate_and_plan(job: Job, listed: ListedSamples) -> Plan:
     allowance = estimate_allowance(job, partitions)
     if allowance is None:
         allowance = validate_removals(job, read_present_keys())
-    notes = (*summary.counts.notes, *validate_usable_samples(job, listed))
+    notes = (*summary.counts.notes, *describe_corrections(job), *validate_usable_samples(job, listed))
     if job.has_images:
         notes += (*validate_alignment(job, partitions), *describe_comparators(job))
     if plan.pending_blocks:

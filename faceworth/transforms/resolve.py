@@ -12,7 +12,13 @@ from faceworth.schemas.job import Partition
 from faceworth.schemas.stages import EmbeddedRun, ResolvedRun
 from faceworth.scoring.identity import find_checkable_images
 from faceworth.scoring.image_rows import ImageRows
-from faceworth.scoring.matching import MIN_SEARCH_CONDITION, SEARCH_THRESHOLD, WIDE_SEARCH_THRESHOLD, compute_centroids
+from faceworth.scoring.matching import (
+    MIN_SEARCH_CONDITION,
+    SEARCH_THRESHOLD,
+    WIDE_SEARCH_THRESHOLD,
+    compute_centroids,
+    mark_reviewed_subjects,
+)
 from faceworth.storage.gallery import GalleryTable, ShardKind
 from faceworth.storage.progress import Stage
 from faceworth.storage.work_directory import WorkFile
@@ -58,6 +64,7 @@ def _resolve_range(partition: Partition, run: EmbeddedRun, files: RangeFiles) ->
 
     is_searchable = is_checked & (model.expectation.predict_conditions(images.table) > MIN_SEARCH_CONDITION)
     centroids = compute_centroids(images, is_searchable & ~checks.is_outlier & ~checks.is_unrecognized, model)
+    centroids = mark_reviewed_subjects(centroids, images, is_checked & ~checks.is_outlier)
     files.gallery.write_shard(ShardKind.CENTROIDS, files.get_shard_index(partition.name), centroids)
     is_doubtful = (checks.nearest_similarity < SEARCH_THRESHOLD) | checks.is_outlier
     rows = np.flatnonzero(is_doubtful & is_searchable & ~images.get_mask("is_inherited"))

@@ -77,7 +77,7 @@ def _score_range(partition: Partition, run: GalleryRun, files: RangeFiles) -> Ra
     metrics.count_statuses(Counter(statuses[is_listed & (images.get_values("status") == "ok")]))
     is_reference = np.asarray(roles["reference_origin"].is_valid())
     is_scored = (statuses == "ok") & ~is_reference
-    has_wrong_reference = is_scored & (images.count_in_subject(np.asarray(roles["is_wrong_reference"])) > 0)
+    has_wrong_reference = is_scored & np.asarray(roles["has_wrong_reference"])
     is_flagged = has_wrong_reference | np.asarray(roles["wrong_subject"])
 
     anchors = pa.table({"subject_key": images.table["subject_key"], "anchor": roles["is_anchor"]})
@@ -99,8 +99,12 @@ def _score_range(partition: Partition, run: GalleryRun, files: RangeFiles) -> Ra
         **compute_on_top_columns(job, images.embeddings, run.dimensions),
         "status": pa.array(statuses, pa.string()),
         "is_scored": is_scored,
+        "is_kept": images.get_mask("is_kept"),
         "wrong_reference": has_wrong_reference,
     }
+    for name in columns:
+        if name in quality_names or name.startswith("serfiq_on_top_"):
+            columns[name] = np.where(statuses == "excluded", np.nan, columns[name])
     files.ranges.write_results(WorkFile.MEAN_SCORES, partition.name, pa.table(columns))
     probe_rows = np.flatnonzero(is_scored)
     if job.label_options.augment:
@@ -120,6 +124,7 @@ def _compute_statuses(images: ImageRows, roles: pa.Table, files: RangeFiles) -> 
     is_copy = is_reference[roles["original_row"]] | files.gallery.has_reference_digest(images.table["digest"])
     statuses[is_probe & (images.count_in_subject(np.asarray(roles["is_in_gallery"])) == 0)] = "no_reference"
     statuses[is_probe & is_copy] = "copy_of_reference"
+    statuses[images.get_mask("is_dropped")] = "excluded"
     return statuses
 
 
