@@ -3,7 +3,6 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from faceworth.cli import evaluation_formatting
 from faceworth.cli.shared_arguments import DEVICE_OPTION
 
 SUMMARY = "train a quality model on the labels of runs, and write it as ONNX"
@@ -22,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run_command(path: str, **options: Any) -> None:
     """Run `train` and print its result."""
+    from faceworth.cli import evaluation_formatting
     from faceworth.commands.train import train
 
     print(evaluation_formatting.format_training(train(out=path, **options)))

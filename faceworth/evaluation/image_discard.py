@@ -8,11 +8,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from faceworth.evaluation.edc import Comparisons, Curve, compute_eers
+from faceworth.evaluation.edc import EER_POINT, MIN_REMAINING_PAIRS, Comparisons, Curve, compute_eers
 
 MAX_IMAGE_DISCARD = 0.9  # About 1% of the pairs remain there.
 _GRID_POINT_COUNT = 91  # One for each percent
-_MIN_REMAINING_PAIRS = 30  # With fewer mated pairs, one error moves a rate by over 3 points.
 _OPERATING_POINTS = ("fmr=0.001", "fmr=0.01")  # Of the paper's figures 4 and 6
 
 
@@ -29,10 +28,11 @@ def compute_image_curves(
         image_ranks: The rank of each evaluated image.
         thresholds: The threshold of each operating point that has enough pairs. The others get no curve.
     """
-    if len(mated.ranks) < _MIN_REMAINING_PAIRS:
+    if len(mated.ranks) < MIN_REMAINING_PAIRS:
         return {}
-    min_ranks = _find_grid_ranks(image_ranks)
-    min_ranks = min_ranks[_count_remaining(mated.ranks, min_ranks) >= _MIN_REMAINING_PAIRS]
+    grid_ranks = _find_grid_ranks(image_ranks)
+    has_enough_pairs = _count_remaining(mated.ranks, grid_ranks) >= MIN_REMAINING_PAIRS
+    min_ranks = grid_ranks[has_enough_pairs]
     discard_fractions = 1 - _count_remaining(image_ranks, min_ranks) / len(image_ranks)
     pair_counts = _count_remaining(mated.ranks, min_ranks)
 
@@ -42,7 +42,7 @@ def compute_image_curves(
             error_ranks = mated.ranks[mated.scores < thresholds[point]]
             error_counts = _count_remaining(error_ranks, min_ranks)
             curves[f"FNMR at {point}"] = Curve(discard_fractions, error_counts / pair_counts)
-    if "eer" in thresholds:
+    if EER_POINT in thresholds:
         curves["EER"] = Curve(discard_fractions, compute_eers(mated=mated, non_mated=non_mated, min_ranks=min_ranks))
     return curves
 
@@ -51,7 +51,8 @@ def _find_grid_ranks(image_ranks: np.ndarray) -> np.ndarray:
     """Return the lowest rank that remains at each step of the grid. The first is 0."""
     grid = np.linspace(0, MAX_IMAGE_DISCARD, _GRID_POINT_COUNT)
     discard_counts = (grid * len(image_ranks)).astype(int)
-    min_ranks = np.unique(np.sort(image_ranks)[discard_counts])
+    sorted_ranks = np.sort(image_ranks)
+    min_ranks = np.unique(sorted_ranks[discard_counts])
     min_ranks[0] = 0
     return min_ranks
 

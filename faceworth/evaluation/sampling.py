@@ -3,7 +3,6 @@
 The sample depends only on the ids of the selected rows, so adding rows that are left out does not change it.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,21 +11,29 @@ import pyarrow as pa
 import xxhash
 
 from faceworth.evaluation.persons import ALIAS_COLUMNS, Link, list_alias_links
+from faceworth.evaluation.results import ExclusionCounts
 from faceworth.evaluation.selection import RowSelection, apply_exclusions
 from faceworth.schemas.run import Run
-from faceworth.storage.labels import has_flag, has_value
-from faceworth.storage.run_reader import hash_subjects
+from faceworth.storage.labels import find_excluded_rows, has_flag, has_value
+from faceworth.storage.run_reader import hash_subjects, take_by_priority
 
 _MAX_PROBES = 20_000  # Bounds the embeddings in memory, and the crops that a model runs on
-_MAX_PROBES_PER_SUBJECT = 250  # Its pairs grow with the square.
+_MAX_PROBES_PER_SUBJECT = 250  # A subject's pairs grow with the square of its probes.
 _MAX_SAMPLED_PROBES_PER_SUBJECT = 40  # In a large run, so that the sample has more subjects
 _MAX_REFERENCES = 60_000  # Three for each subject, even if each has one probe
-_MAX_REFERENCES_PER_SUBJECT = 20
+_MAX_REFERENCES_PER_SUBJECT = 20  # So that a few subjects with many references do not fill the sample
 
 
 @dataclass(frozen=True)
 class RowSample:
-    """The first rows in the order of two seeded hashes: `_subject`, and `_priority` within a subject."""
+    """The first rows in the order of two seeded hashes: `_subject`, and `_priority` within a subject.
+
+    Attributes:
+        rows: The sampled rows.
+        candidate_count: The number of rows that they were sampled from.
+        max_rows: The limit of `rows`.
+        max_per_subject: The limit of one subject's `rows`.
+    """
 
     rows: pa.Table
     candidate_count: int
@@ -35,12 +42,9 @@ class RowSample:
 
     @classmethod
     def create(cls, rows: pa.Table, candidate_count: int, max_rows: int, max_per_subject: int) -> "RowSample":
-        """Return the sample of `rows`, which stand for `candidate_count` rows."""
-        subjects = rows["_subject"].to_numpy()
-        order = np.lexsort((rows["_priority"].to_numpy(), subjects))
-        ranks_in_subject = np.arange(len(order)) - np.searchsorted(subjects[order], subjects[order])
-        indices = order[ranks_in_subject < max_per_subject][:max_rows]
-        return cls(rows.take(indices), candidate_count, max_rows, max_per_subject)
+        """Return the sample of `rows`, which represent `candidate_count` rows."""
+        sampled_rows = take_by_priority(rows, max_rows=max_rows, max_per_subject=max_per_subject)
+        return cls(sampled_rows, candidate_count, max_rows, max_per_subject)
 
     def __add__(self, other: "RowSample") -> "RowSample":
         rows = pa.concat_tables([self.rows, other.rows])
@@ -53,7 +57,7 @@ class SubjectScan:
 
     probes: RowSample
     references: RowSample
-    exclusions: Counter[tuple[str, str]]
+    exclusions: ExclusionCounts
     alias_links: frozenset[Link]
     subjects_with_wrong_reference: frozenset[int]
 
@@ -78,21 +82,25 @@ def scan_labels(labels: pa.Table, run: Run, selection: RowSelection, columns: Se
     masks = selection.find_exclusions(labels)
     is_probe, probe_exclusions = apply_exclusions(has_value(labels, "role", "probe"), masks, "probe")
     is_reference, reference_exclusions = apply_exclusions(has_value(labels, "role", "reference"), masks, "reference")
-
-    def sample_rows(mask: np.ndarray, max_rows: int, max_per_subject: int) -> RowSample:
-        rows = labels.select(list(dict.fromkeys(["_row", "_subject", *columns]))).filter(mask)
-        sample_ids = labels["sample_id"].filter(mask).cast(pa.binary()).to_pylist()
-        priorities = [xxhash.xxh3_64_intdigest(sample_id, seed) for sample_id in sample_ids]
-        rows = rows.append_column("_priority", pa.array(priorities, pa.uint64()))
-        return RowSample.create(rows, len(rows), max_rows, max_per_subject)
+    probes = _prioritize_rows(labels, is_probe, columns, seed)
+    references = _prioritize_rows(labels, is_reference, columns, seed)
 
     is_large_run = run.labelled_count - run.variant_count > _MAX_PROBES
+    max_probes_per_subject = _MAX_SAMPLED_PROBES_PER_SUBJECT if is_large_run else _MAX_PROBES_PER_SUBJECT
+    has_wrong_reference = has_flag(labels, "wrong_reference") & ~find_excluded_rows(labels)
     return SubjectScan(
-        sample_rows(
-            is_probe, _MAX_PROBES, _MAX_SAMPLED_PROBES_PER_SUBJECT if is_large_run else _MAX_PROBES_PER_SUBJECT
-        ),
-        sample_rows(is_reference, _MAX_REFERENCES, _MAX_REFERENCES_PER_SUBJECT),
-        probe_exclusions + reference_exclusions,
-        list_alias_links(labels, seed),
-        frozenset(labels["_subject"].filter(has_flag(labels, "wrong_reference")).to_pylist()),
+        probes=RowSample.create(probes, len(probes), _MAX_PROBES, max_probes_per_subject),
+        references=RowSample.create(references, len(references), _MAX_REFERENCES, _MAX_REFERENCES_PER_SUBJECT),
+        exclusions=probe_exclusions + reference_exclusions,
+        alias_links=list_alias_links(labels, seed),
+        subjects_with_wrong_reference=frozenset(labels["_subject"].filter(has_wrong_reference).to_pylist()),
     )
+
+
+def _prioritize_rows(labels: pa.Table, mask: np.ndarray, columns: Sequence[str], seed: int) -> pa.Table:
+    """Return `_row`, `_subject` and `columns` of the rows of `mask`, with a seeded hash of the id as `_priority`."""
+    distinct_columns = list(dict.fromkeys(["_row", "_subject", *columns]))
+    rows = labels.select(distinct_columns).filter(mask)
+    sample_ids = labels["sample_id"].filter(mask).cast(pa.binary()).to_pylist()
+    priorities = [xxhash.xxh3_64_intdigest(sample_id, seed) for sample_id in sample_ids]
+    return rows.append_column("_priority", pa.array(priorities, pa.uint64()))

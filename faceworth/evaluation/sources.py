@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from faceworth.evaluation.training_digest import TrainingDigest
+from faceworth.schemas.run import Run
+from faceworth.storage.run_reader import list_digest_columns
 
 
 class QualitySource(Protocol):
@@ -27,9 +29,9 @@ class QualitySource(Protocol):
 
 @dataclass(frozen=True)
 class ExternalScores:
-    """A file's scores, matched to a run's rows."""
+    """Scores that were computed elsewhere, matched to a run's rows."""
 
-    values: np.ndarray  # For each row of the run; NaN if the file has no score for it
+    values: np.ndarray  # For each row of the run; NaN if it has no score
     notes: tuple[str, ...] = ()
     training_digest: TrainingDigest | None = None
 
@@ -49,3 +51,8 @@ class ModelScores:
     def compute_qualities(self, rows: pa.Table) -> np.ndarray:
         """Run the model on the crop of each row."""
         return self.predict(rows)
+
+
+def list_crop_columns(run: Run) -> list[str]:
+    """Return the columns that a model needs, besides `dataset`, to read the crop of a row."""
+    return ["sample_id", "uri", "box", "landmarks", *list_digest_columns(run)]

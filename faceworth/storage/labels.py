@@ -16,6 +16,7 @@ from faceworth.schemas.options import SPLITS, PathLike, validate_choice
 from faceworth.schemas.run import FORMAT_VERSION, Calibration, Run
 
 STAGING_DIRECTORY = ".staging"
+_EXCLUDED_STATUS = "excluded"
 
 
 def read_run(out: PathLike) -> Run:
@@ -37,8 +38,8 @@ def read_run(out: PathLike) -> Run:
         fields = json.loads(filesystem.read_bytes(path))
         if fields["format_version"] > FORMAT_VERSION:
             raise NewerFormatError(f"{path} has format {fields['format_version']}; upgrade faceworth to read it")
-        calibration = {name: Calibration(**values) for name, values in fields["calibration"].items()}
-        return Run(**fields | {"calibration": calibration})
+        fields["calibration"] = {name: Calibration(**values) for name, values in fields["calibration"].items()}
+        return Run(**fields)
     except (ValueError, KeyError, TypeError):
         raise FaceworthError(f"{path} is corrupt or was not written by faceworth") from None
 
@@ -65,14 +66,20 @@ def iter_labels(
 ) -> Iterator[pa.Table]:
     """Yield the table of `read_labels` one file at a time."""
     validate_split(split)
+    required_columns = set(columns or ())
+    if split:
+        required_columns.add("split")
+    read_columns = None if columns is None else list({*columns, "split"})
     for path in list_label_files(output_directory):
-        table = parquet_files.read_table(path, None if columns is None else list({*columns, "split"}))
-        required_columns = {*(columns or ()), *(["split"] if split else [])}
+        table = parquet_files.read_table(path, read_columns)
         unknown_columns = required_columns - set(table.column_names)
         if unknown_columns:
             raise FaceworthError(f"the labels have no column {min(unknown_columns)}")
-        table = table.filter(pc.equal(table["split"], split)) if split else table
-        yield table if columns is None else table.select(list(columns))
+        if split:
+            table = table.filter(pc.equal(table["split"], split))
+        if columns is not None:
+            table = table.select(list(columns))
+        yield table
 
 
 def find_run(output_directory: str) -> Run | None:
@@ -86,12 +93,15 @@ def find_run(output_directory: str) -> Run | None:
 
 
 def format_part_file_name(partition_name: str, run_id: str) -> str:
+    """Return the name of the file that holds one partition's rows."""
     return f"part-{partition_name}-{run_id}.parquet"
 
 
 def list_part_files(directory: str, run_id: str) -> list[str]:
-    is_part_file = re.compile(rf"(?:[0-9a-f]{{12}}/[\w-]+/)?part-\d+-\d+-{re.escape(run_id)}\.parquet").fullmatch
-    return [f"{directory}/{name}" for name in list_files(directory) if is_part_file(name)]
+    """Return the paths of a run's part files in `directory`, or below it if it is the staging directory."""
+    staging_prefix = r"[0-9a-f]{12}/[\w-]+/"  # The id of a run, and the directory that the file is published in
+    pattern = re.compile(rf"(?:{staging_prefix})?part-\d+-\d+-{re.escape(run_id)}\.parquet")
+    return [f"{directory}/{name}" for name in list_files(directory) if pattern.fullmatch(name)]
 
 
 def list_label_files(output_directory: PathLike) -> list[str]:
@@ -100,11 +110,8 @@ def list_label_files(output_directory: PathLike) -> list[str]:
     directory = filesystem.normalize_path(output_directory)
     paths = list_part_files(f"{directory}/{run.rows_directory}", run.id)
     if not paths:  # The publication of a newer run has moved them, and was killed before it replaced run.json.
-        paths = [
-            path
-            for path in list_part_files(f"{directory}/{STAGING_DIRECTORY}", run.id)
-            if f"{run.rows_directory}/part-" in path
-        ]
+        staged_paths = list_part_files(f"{directory}/{STAGING_DIRECTORY}", run.id)
+        paths = [path for path in staged_paths if f"{run.rows_directory}/part-" in path]
     if len(paths) != run.counts["parts"]:
         raise FaceworthError(
             f"{output_directory}/{run.rows_directory} does not match its run.json; rerun to restore it"
@@ -113,6 +120,7 @@ def list_label_files(output_directory: PathLike) -> list[str]:
 
 
 def validate_split(split: str | None) -> None:
+    """Raise FaceworthError unless `split` is None or the name of a split."""
     if split is not None:
         validate_choice("the split", split, SPLITS)
 
@@ -125,12 +133,20 @@ def has_value(table: pa.Table, column: str, value: str) -> np.ndarray:
 def has_flag(labels: pa.Table, *names: str) -> np.ndarray:
     """Return a mask of the rows that have any of the flags `names`."""
     flags = labels["flags"].combine_chunks()
+    is_requested = pc.is_in(flags.flatten(), pa.array(names))
+    row_indices = pc.list_parent_indices(flags).filter(is_requested)
     mask = np.zeros(len(labels), bool)
-    mask[np.asarray(pc.list_parent_indices(flags).filter(pc.is_in(flags.flatten(), pa.array(names))))] = True
+    mask[np.asarray(row_indices)] = True
     return mask
 
 
 def find_variants(labels: pa.Table) -> np.ndarray:
     """Return a mask of the rows that `--augment` added."""
-    has_column = "source_sample_id" in labels.column_names
-    return np.asarray(labels["source_sample_id"].is_valid()) if has_column else np.zeros(len(labels), bool)
+    if "source_sample_id" not in labels.column_names:
+        return np.zeros(len(labels), bool)
+    return np.asarray(labels["source_sample_id"].is_valid())
+
+
+def find_excluded_rows(labels: pa.Table) -> np.ndarray:
+    """Return a mask of the rows that `--corrections` dropped. They keep their face, subject and embeddings."""
+    return has_value(labels, "status", _EXCLUDED_STATUS)

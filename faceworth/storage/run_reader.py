@@ -1,5 +1,6 @@
 """Reading a run's labels together with its embeddings, in samples that fit in memory."""
 
+import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,35 +12,47 @@ import pyarrow.compute as pc
 from faceworth import filesystem
 from faceworth.filesystem import parquet_files
 from faceworth.schemas.fingerprints import hash_keys
+from faceworth.schemas.job import Partition
 from faceworth.schemas.options import PathLike
 from faceworth.schemas.run import Run
 from faceworth.scoring.label_columns import format_digests
 from faceworth.storage.embedding_store import EmbeddingStore
-from faceworth.storage.labels import iter_labels, list_label_files, list_part_files, read_run
+from faceworth.storage.labels import find_excluded_rows, iter_labels, list_label_files, list_part_files, read_run
 from faceworth.storage.work_directory import WorkDirectory, get_work_directory, open_retained_files
 
 
 @dataclass(frozen=True)
 class RunReader:
+    """Reads the labels and the embeddings of one run.
+
+    Attributes:
+        output_directory: The run's output directory.
+        run: Its run.json.
+        labels_directory: The directory of its label files, which is a staging directory until the run is published.
+    """
+
     output_directory: str
     run: Run
-    labels_directory: str  # In the staging directory, until the run is published
+    labels_directory: str
 
     @classmethod
     def open(cls, output_directory: PathLike, required_by: str) -> "RunReader":
-        """Raises FaceworthError, naming `required_by`, if the labels or the embeddings are missing."""
+        """Open a finished run. Raises FaceworthError, naming `required_by`, if labels or embeddings are missing."""
         directory = filesystem.normalize_path(output_directory)
         run = read_run(output_directory)
-        labels_directory = list_label_files(directory)[0].rpartition("/")[0]
+        label_paths = list_label_files(directory)
+        labels_directory = posixpath.dirname(label_paths[0])
         open_retained_files(directory, run, required_by)
         return cls(directory, run, labels_directory)
 
     def iter_tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """Yield each file of labels, with the added column `_row`: the row's index in the run."""
+        distinct_columns = list(dict.fromkeys(columns)) if columns else None
         offset = 0
         for path in list_part_files(self.labels_directory, self.run.id):
-            table = parquet_files.read_table(path, list(dict.fromkeys(columns)) if columns else None)
-            yield table.append_column("_row", pa.array(np.arange(offset, offset + len(table))))
+            table = parquet_files.read_table(path, distinct_columns)
+            row_indices = np.arange(offset, offset + len(table))
+            yield table.append_column("_row", pa.array(row_indices))
             offset += len(table)
 
     def sample_subjects(
@@ -53,25 +66,26 @@ class RunReader:
     ) -> tuple[pa.Table, int]:
         """Return a seeded sample of subjects' rows that satisfy `predicate`, and the number of all rows that do.
 
-        The sample is sorted by the added column `_subject`, a seeded hash.
+        The sample is sorted by the added column `_subject`, a seeded hash. It never has a row that is `excluded`.
         """
-        sample: list[pa.Table] = []
+        sample = None
         match_count = 0
         random = np.random.default_rng(seed)
-        for table in self.iter_tables(["dataset", "subject", *columns]):
-            table = table.filter(predicate(table))
-            match_count += len(table)
-            table = table.append_column("_subject", pa.array(hash_subjects(table, seed)))
-            table = pa.concat_tables([*sample, table.append_column("_priority", pa.array(random.random(len(table))))])
-            order = np.lexsort((table["_priority"].to_numpy(), table["_subject"].to_numpy()))
-            subjects = table["_subject"].to_numpy()[order]
-            rank_in_subject = np.arange(len(order)) - np.searchsorted(subjects, subjects)
-            sample = [table.take(order[rank_in_subject < max_per_subject][:max_rows])]
-        return sample[0], match_count
+        for labels in self.iter_tables(["dataset", "subject", "status", *columns]):
+            rows = labels.filter(predicate(labels) & ~find_excluded_rows(labels))
+            match_count += len(rows)
+            rows = rows.append_column("_subject", pa.array(hash_subjects(rows, seed)))
+            rows = rows.append_column("_priority", pa.array(random.random(len(rows))))
+            if sample is not None:
+                rows = pa.concat_tables([sample, rows])
+            sample = take_by_priority(rows, max_rows=max_rows, max_per_subject=max_per_subject)
+        return sample, match_count
 
     def read_embeddings(self, comparator_name: str, row_indices: np.ndarray) -> np.ndarray:
-        partitions = WorkDirectory(get_work_directory(self.output_directory, self.run.id)).read_partitions()
-        blocks = [block for partition in partitions for block in partition.blocks]
+        """Return one comparator's embedding of each of `row_indices`, which are values of `_row`."""
+        blocks = []
+        for partition in _read_partitions(self.output_directory, self.run):
+            blocks += partition.blocks
         store = EmbeddingStore(self.output_directory, self.run.tables)
         return store.take_embeddings(comparator_name, self.run.dimensions[comparator_name], blocks, row_indices)
 
@@ -80,18 +94,41 @@ def iter_labels_with_digests(output_directory: PathLike) -> Iterator[pa.Table]:
     """Yield each file of labels. For format 1, `image_digest` comes from the stored faces, unless they were deleted."""
     directory = filesystem.normalize_path(output_directory)
     run = read_run(output_directory)
+    store = EmbeddingStore(directory, run.tables)
     partitions = []
     if run.format_version == 1:
         with suppress(FileNotFoundError):
-            partitions = WorkDirectory(get_work_directory(directory, run.id)).read_partitions()
+            partitions = _read_partitions(directory, run)
     for index, labels in enumerate(iter_labels(directory)):
         if partitions:
-            faces = EmbeddingStore(directory, run.tables).read_partition_faces(partitions[index], ["digest"])
+            faces = store.read_partition_faces(partitions[index], ["digest"])
             labels = labels.append_column("image_digest", format_digests(faces["digest"]))
         yield labels
 
 
+def list_digest_columns(run: Run) -> list[str]:
+    """Return `image_digest` if the run's label files have that column, as those of format 1 do not."""
+    return ["image_digest"] if run.format_version > 1 else []
+
+
 def hash_subjects(labels: pa.Table, seed: int) -> np.ndarray:
+    """Return a 64-bit hash of each row's `dataset` and `subject`. Each `seed` gives independent hashes."""
     names = pc.binary_join_element_wise(labels["dataset"], labels["subject"].fill_null(""), "\0")
-    encoded = names.combine_chunks().dictionary_encode()
-    return hash_keys(str(seed), encoded.dictionary.to_pylist())[encoded.indices]
+    encoded_names = names.combine_chunks().dictionary_encode()
+    distinct_hashes = hash_keys(str(seed), encoded_names.dictionary.to_pylist())
+    return distinct_hashes[encoded_names.indices]
+
+
+def take_by_priority(rows: pa.Table, *, max_rows: int, max_per_subject: int) -> pa.Table:
+    """Return the first `max_rows` in the order of `_subject` and `_priority`, with `max_per_subject` of a subject."""
+    subjects = rows["_subject"].to_numpy()
+    order = np.lexsort((rows["_priority"].to_numpy(), subjects))
+    sorted_subjects = subjects[order]
+    subject_starts = np.searchsorted(sorted_subjects, sorted_subjects)
+    ranks_in_subject = np.arange(len(order)) - subject_starts
+    indices = order[ranks_in_subject < max_per_subject]
+    return rows.take(indices[:max_rows])
+
+
+def _read_partitions(output_directory: str, run: Run) -> list[Partition]:
+    return WorkDirectory(get_work_directory(output_directory, run.id)).read_partitions()
