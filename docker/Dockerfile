@@ -11,7 +11,7 @@ RUN pip install --no-cache-dir --no-deps -r /tmp/requirements.txt
 COPY pyproject.toml setup.py README.md /tmp/source/
 COPY faceworth /tmp/source/faceworth
 RUN pip install --no-cache-dir --no-deps /tmp/source && rm -r /tmp/source \
-    && python -c "import faceworth.inference.gpu_loading"
+    && python -c "import faceworth.inference.gpu.loading"
 
 COPY --from=apache/beam_python3.14_sdk:2.77.0 /opt/apache/beam /opt/apache/beam
 

@@ -23,8 +23,9 @@ from faceworth.readers.sample_summaries import (
     merge_key_range,
     summarize_partition,
 )
-from faceworth.runners import create_runner
+from faceworth.runners import run_graph
 from faceworth.runners.errors import unwrap_worker_errors
+from faceworth.runners.jobs import apply_hardware, create_job_runner, iter_manifest_uris
 from faceworth.runners.progress_bar import show_progress_bar
 from faceworth.schemas.job import Job, Partition, PathRange
 from faceworth.schemas.options import JobOptions, PathLike
@@ -64,26 +65,26 @@ def label(
 def run_job(options: JobOptions, beam_options: Sequence[str], show_progress: bool) -> Run | None:
     """Run the graph to its end. Return None if Beam's own --dry_run prevented its submission."""
     with unwrap_worker_errors():
-        runner = create_runner(options.runner, beam_options)
-        with lock_and_stage_job(create_job(runner.validate_options(options))) as job:
+        runner = create_job_runner(options, beam_options)
+        with lock_and_stage_job(create_job(apply_hardware(options, runner.hardware))) as job:
             unchanged_run = find_unchanged_run(job)
             if unchanged_run is not None:
                 delete_temporary_files(job, unchanged_run)
                 return unchanged_run
+            runner.validate_paths(iter_manifest_uris(job))
             graph = LabelFaces(job) if job.has_labels else ScoreFaces(job)
             progress_bar = show_progress_bar(job) if show_progress else nullcontext()
-            with runner.create_pipeline(job) as pipeline, progress_bar:
-                _ = pipeline | graph
-                was_submitted = runner.run_pipeline(pipeline)
+            with progress_bar:
+                was_submitted = run_graph(runner, graph, job.id)
     return read_run(options.out) if was_submitted else None
 
 
 def plan_job(options: JobOptions, beam_options: Sequence[str]) -> Plan:
     """Return the plan for `--dry-run`. It lists and validates on this machine, and writes no output."""
     with unwrap_worker_errors(), tempfile.TemporaryDirectory() as work_directory:
-        runner = create_runner(options.runner, beam_options)
-        job = create_job(runner.validate_options(options))
-        runner.validate_job(job)
+        runner = create_job_runner(options, beam_options)
+        job = create_job(apply_hardware(options, runner.hardware))
+        runner.validate_paths(iter_manifest_uris(job))
         # The device of a cluster's workers cannot be checked from here.
         options = job.options if options.runner == "direct" else replace(job.options, device="cpu", gpu=None)
         job = replace(inherit_corrections(job), work_directory=work_directory, options=options)

@@ -21,7 +21,7 @@ def parse_beam_options(arguments: Sequence[str], runner_name: RunnerName) -> Pip
     if "runner" in values:
         raise FaceworthError("choose the runner before --, with --runner direct, flink or dataflow")
     if values.get("streaming"):
-        raise FaceworthError("labelling is a batch job; remove --streaming")
+        raise FaceworthError("faceworth runs only batch jobs; remove --streaming")
     secret_names = _SECRET_OPTIONS.intersection(values)
     if secret_names and runner_name != "direct":
         raise FaceworthError(f"the runner would log --{min(secret_names)}; set credentials in the environment")

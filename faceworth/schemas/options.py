@@ -61,13 +61,11 @@ class JobOptions:
         validate_choice("--aligned", self.aligned, get_args(Aligned))
         validate_choice("--serfiq", self.serfiq, get_args(SerFiq))
         validate_choice("--precision", self.precision, get_args(Precision))
-        validate_choice("--runner", self.runner, get_args(RunnerName))
+        validate_runner(self.runner, self.gpu)
         validate_device(self.device)
         validate_seed(self.seed)
         if self.subject is not None:
             _validate_subject_pattern(self.subject)
-        if self.gpu and self.runner != "dataflow":
-            raise FaceworthError("--gpu requires --runner dataflow; on other runners, use --device cuda")
         if self.detector == "none" and self.aligned == "no":
             raise FaceworthError("--aligned no needs a detector; remove --detector none")
 
@@ -166,6 +164,13 @@ def validate_seed(seed: int) -> None:
 def validate_device(device: str) -> None:
     """Raise FaceworthError unless `device` is a choice of `--device`."""
     validate_choice("--device", device, get_args(Device))
+
+
+def validate_runner(runner: str, gpu: str | None = None) -> None:
+    """Raise FaceworthError unless `runner` is a choice of `--runner` that supports `gpu`."""
+    validate_choice("--runner", runner, get_args(RunnerName))
+    if gpu and runner != "dataflow":
+        raise FaceworthError("--gpu requires --runner dataflow; on other runners, use --device cuda")
 
 
 def validate_choice(option: str, value: object, choices: Collection[str]) -> None:

@@ -14,11 +14,11 @@ import pytest
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.portability.api import beam_runner_api_pb2
 
+import faceworth
 from benchmarks.synthetic import write_crops
 from faceworth.cli import main
 from faceworth.runners.dataflow import DataflowRunner
-from faceworth.schemas.job import Job
-from faceworth.schemas.options import Options
+from faceworth.schemas.hardware import Hardware
 
 JOB = {"id": "2027-01-04_1", "projectId": "p", "location": "europe-west4", "name": "n"}
 
@@ -136,15 +136,12 @@ def test_gpu_job_is_submitted_with_its_options_and_packages(dataset, service, ca
 )
 def test_options_that_a_resource_hint_cannot_have_pass_through(gpu, beam_options, expected_option, machine_type):
     cloud = ["--project=p", "--region=r", "--temp_location=gs://b/t", "--dry_run=True"]
-    runner = DataflowRunner(PipelineOptions(cloud + beam_options))
-    options = runner.validate_options(Options(["gs://b/photos"], "gs://b/out", runner="dataflow", gpu=gpu))
+    runner = DataflowRunner(PipelineOptions(cloud + beam_options), Hardware(gpu=gpu))
     values = runner.beam_options.get_all_options()
     assert values["dataflow_service_options"][0].endswith(expected_option)
-    assert (values["machine_type"], options.device, Job("", "", options, ()).accelerator) == (
-        machine_type,
-        "cuda",
-        None,
-    )
+    assert values["machine_type"] == machine_type
+    assert runner.hardware.device == "cuda"
+    assert runner.hardware.accelerator is None
 
 
 def create_message(importance, text):
@@ -189,18 +186,20 @@ def test_worker_error_is_one_line(dataset, service, capsys):
 
 
 def test_graph_requires_cuda_and_is_independent_of_input_size(dataset, service, monkeypatch):
-    graphs, devices, run_pipeline, create_pipeline = [], [], DataflowRunner.run_pipeline, DataflowRunner.create_pipeline
+    graphs = []
+    devices = []
+    run_pipeline = DataflowRunner.run_pipeline
 
     def record_graph(runner, pipeline):
         graphs.append(pipeline.to_runner_api())
         return run_pipeline(runner, pipeline)
 
-    def record_device(runner, job):
+    def record_device(job):
         devices.append(job.options.device)
-        return create_pipeline(runner, job)
+        return faceworth.LabelFaces(job)
 
     monkeypatch.setattr(DataflowRunner, "run_pipeline", record_graph)
-    monkeypatch.setattr(DataflowRunner, "create_pipeline", record_device)
+    monkeypatch.setattr("faceworth.commands.label.LabelFaces", record_device)
     for subject_count in (6, 200):
         write_crops(dataset.photos, subject_count, 5)
         assert submit_job(dataset, service, ["--gpu=nvidia-tesla-t4"], ["--dry_run=True"]) == 0

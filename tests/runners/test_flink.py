@@ -129,12 +129,14 @@ def test_embedded_cluster_gives_the_local_labels(data_directory, real_models, tm
 def test_pcollection_in_and_rows_out(tmp_path):
     samples = make_embedding_rows()
     expected = label_embeddings(samples, tmp_path, "expected")
-    runner, options = create_runner("flink", []), {"dataset": "set", "comparators": ["a", "b"], "report": False}
-    with faceworth.open_job(None, tmp_path / "out", runner="flink", **options) as job:
-        runner.validate_options(job.options)
-        with runner.create_pipeline(job) as pipeline:
-            rows = pipeline | beam.Create(samples) | faceworth.LabelFaces(job) | faceworth.ReadLabels(as_rows=True)
-            # The shuffle encodes the rows with their schema.
-            actual = rows | "Shuffle" >> beam.Reshuffle() | beam.Map(lambda row: (row.sample_id, row.utility_a))
-            assert_that(actual, equal_to([(sample_id, row["utility_a"]) for sample_id, row in expected.items()]))
-            runner.run_pipeline(pipeline)
+    runner = create_runner("flink", [])
+    options = {"dataset": "set", "comparators": ["a", "b"], "report": False}
+    with (
+        faceworth.open_job(None, tmp_path / "out", runner="flink", **options) as job,
+        runner.create_pipeline(job.id) as pipeline,
+    ):
+        rows = pipeline | beam.Create(samples) | faceworth.LabelFaces(job) | faceworth.ReadLabels(as_rows=True)
+        # The shuffle encodes the rows with their schema.
+        actual = rows | "Shuffle" >> beam.Reshuffle() | beam.Map(lambda row: (row.sample_id, row.utility_a))
+        assert_that(actual, equal_to([(sample_id, row["utility_a"]) for sample_id, row in expected.items()]))
+        runner.run_pipeline(pipeline)
