@@ -1,6 +1,7 @@
 """Filling the HTML templates."""
 
 import base64
+from importlib import resources
 from typing import Any
 
 import jinja2
@@ -14,9 +15,16 @@ def render_template(template_name: str, **variables: Any) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters |= {"thousands": "{:,}".format, "data_uri": _format_data_uri}
+    environment.filters["thousands"] = "{:,}".format
+    environment.filters["data_uri"] = format_data_uri
     return environment.get_template(template_name).render(variables)
 
 
-def _format_data_uri(data: bytes, media_type: str) -> str:
+def read_template_file(name: str) -> str:
+    """Return a file of `templates/` as it is, such as a script to inline."""
+    return resources.files("faceworth.report").joinpath("templates", name).read_text("utf-8")
+
+
+def format_data_uri(data: bytes, media_type: str) -> str:
+    """Return a URI that contains `data`."""
     return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
