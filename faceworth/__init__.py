@@ -23,6 +23,7 @@ _EXPORT_MODULES = {
     "train": "commands.train",
     "open_job": "commands.job",
     "evaluate": "commands.evaluate",
+    "review": "commands.review",
     "export": "commands.export",
     "train_on_top": "commands.train_on_top",
 }

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from faceworth import __version__
-from faceworth.cli import demo, evaluate, export, label, references, report, score, train, train_on_top
+from faceworth.cli import demo, evaluate, export, label, references, report, review, score, train, train_on_top
 
 # Each module has SUMMARY, add_arguments and run_command. The last imports what it needs, so that `--help` is quick.
 COMMANDS: dict[str, ModuleType] = {
@@ -15,6 +15,7 @@ COMMANDS: dict[str, ModuleType] = {
     "train": train,
     "score": score,
     "references": references,
+    "review": review,
     "report": report,
     "evaluate": evaluate,
     "export": export,

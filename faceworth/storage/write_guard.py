@@ -28,6 +28,7 @@ class OutputKind(Enum):
     QUALITY_MODEL = rb"(?s)\A.{0,8}faceworth train"
     REPORT = rb"<title>faceworth: "
     CONTACT_SHEET = rb"<title>Selected references</title>"
+    REVIEW_PAGE = rb"<title>faceworth review: "
     FIGURE = rb"<dc:title>faceworth</dc:title>|/Creator \(faceworth\)|tEXtCreator\x00faceworth"
 
 
