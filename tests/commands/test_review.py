@@ -2,7 +2,7 @@ import json
 import re
 import shlex
 import tarfile
-from dataclasses import asdict, fields
+from dataclasses import asdict
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -85,7 +85,8 @@ def test_run_of_an_earlier_format_is_reviewed(tmp_path, format_version, run_name
     pq.write_table(pa.Table.from_pylist(rows, labels.schema), labels_path)
 
     result = faceworth.review(tmp_path / run_name, tmp_path / "review.html")
-    assert list_suspect_ids(read_page_data(tmp_path / "review.html")) == ["001/1.png", "001/3.png"]
+    flagged_rows = sorted((row for row in rows if row["flags"]), key=lambda row: -row["label"])
+    assert list_suspect_ids(read_page_data(tmp_path / "review.html")) == [row["sample_id"] for row in flagged_rows]
     assert result.unavailable_image_count == 0
     _, keywords = parse_arguments([*shlex.split(result.label_command)[1:], "table.csv"])
     assert keywords["output_directory"] == str(tmp_path / run_name)
@@ -152,9 +153,8 @@ def test_label_command_reproduces_every_option():
         thumbnails=True,
         slices=["yaw"],
     )
-    defaults = Options(inputs=[], out="")
-    unset_names = [field.name for field in fields(Options) if getattr(options, field.name) == getattr(defaults, field.name)]
-    assert unset_names == ["command"]
+    defaults = asdict(Options(inputs=[], out=""))
+    assert [name for name, value in asdict(options).items() if value == defaults[name]] == ["command"]
 
     _, keywords = parse_arguments(shlex.split(format_label_command(asdict(options), ["--project=p"]))[1:])
     assert keywords.pop("beam_options") == ["--project=p"]

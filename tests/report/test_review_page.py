@@ -255,7 +255,9 @@ def test_page_of_5000_suspects_renders_20_and_states_what_it_omits(page, output_
     template = read_rows_by_name(output_directory)["001/1"]
     rows = []
     for index in reversed(range(5003)):
-        rows.append(template | {"sample_id": str(index), "uri": "/missing.png", "subject_similarity": 0.4 - index / 1e4})
+        rows.append(
+            template | {"sample_id": str(index), "uri": "/missing.png", "subject_similarity": 0.4 - index / 1e4}
+        )
     rewrite_labels(output_directory, rows)
     open_review(page, output_directory)
     assert "3 of 5,003 suspect photos" in page.locator("#omitted").inner_text()
