@@ -1,4 +1,4 @@
-"""A probe's degraded variants. Each is computed again from its source's file, its face and its recipe."""
+"""A probe's degraded variants. Each is computed again from its source's file, its face and its specification."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,9 +6,15 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from faceworth.imaging.alignment import ALIGNED_SIDE, compute_alignment_transforms, compute_window_transforms
+from faceworth.imaging.alignment import (
+    ALIGNED_SIDE,
+    compute_alignment_transforms,
+    compute_extent,
+    compute_face_window,
+    compute_window_transforms,
+)
 from faceworth.imaging.crops import Source, select_source
-from faceworth.imaging.decode import EncodedImage
+from faceworth.imaging.decode import EncodedImage, UprightImage
 from faceworth.imaging.degradations import DEGRADATIONS, PORTRAIT_SIDE, degrade_portrait
 from faceworth.imaging.pyramid import compute_pyramid_bytes, write_pyramid
 from faceworth.schemas.fingerprints import compute_content_hash
@@ -17,44 +23,56 @@ _SEVERITIES = (2, 3, 4, 5, 5, 6, 6, 7, 7)  # Real sets have enough mild degradat
 
 
 class Recipe(NamedTuple):
+    """The degradation that produces one variant. The fields are named as the columns that store them."""
+
     degradation: str
     severity: int
     sample_id: str  # The variant's, which seeds its noise
 
 
 def draw_recipe(dataset: str, sample_id: str, seed: int) -> Recipe:
-    severity_index, index = divmod(compute_content_hash(dataset, sample_id, seed), len(DEGRADATIONS))
-    return Recipe(list(DEGRADATIONS)[index], _SEVERITIES[severity_index % len(_SEVERITIES)], sample_id)
+    """Return a pseudo-random degradation and severity for the variant `sample_id`."""
+    hash_value = compute_content_hash(dataset, sample_id, seed)
+    quotient, degradation_index = divmod(hash_value, len(DEGRADATIONS))
+    degradation = list(DEGRADATIONS)[degradation_index]
+    severity = _SEVERITIES[quotient % len(_SEVERITIES)]
+    return Recipe(degradation, severity, sample_id)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class VariantSource(Source):
     """A degraded portrait of PORTRAIT_SIDE pixels, which shows the square `window` of the image."""
 
-    window: tuple[float, ...] = ()
-    recipe: Recipe = Recipe("", 0, "")
+    window: tuple[float, ...]
+    spec: Recipe
 
-    def compute_bytes(self, image: EncodedImage) -> int:
+    def compute_bytes(self, image: UprightImage) -> int:
+        """Return the size of the portrait's pyramid."""
         return compute_pyramid_bytes(PORTRAIT_SIDE, PORTRAIT_SIDE)
 
-    def write_pyramid(self, image: EncodedImage, pixels: np.ndarray, offset: int) -> list[tuple[int, ...]]:
+    def write_pyramid(self, image: UprightImage, pixels: np.ndarray, offset: int) -> list[tuple[int, ...]]:
+        """Write the degraded portrait into `pixels` at `offset`, and return the levels. Raises ImageDecodeError."""
         transforms = compute_window_transforms(np.array([self.window]), PORTRAIT_SIDE)
-        portrait = Image.fromarray(Source(self.reduction, self.region).resample(image, transforms, PORTRAIT_SIDE))
-        degradation, severity, sample_id = self.recipe
-        variant = degrade_portrait(portrait, degradation, severity, compute_content_hash(sample_id))
+        portrait = Source(self.reduction, self.region).resample(image, transforms, PORTRAIT_SIDE)
+        seed = compute_content_hash(self.spec.sample_id)
+        variant = degrade_portrait(Image.fromarray(portrait), self.spec.degradation, self.spec.severity, seed)
         return write_pyramid(np.asarray(variant), pixels, offset, 1, (0, 0))
 
 
-def select_variant_source(image: EncodedImage, face: np.ndarray, recipe: Recipe) -> tuple[Source, np.ndarray]:
+def select_variant_source(image: UprightImage, face: np.ndarray, spec: Recipe) -> tuple[Source, np.ndarray]:
     """Return the source of a variant's crops, and `face` in its coordinates."""
-    centre, radius = (face[:2] + face[2:4]) / 2, max(face[2] - face[0], face[3] - face[1], 1)
-    window, step = np.concatenate([centre - radius, centre + radius]), 2 * radius / PORTRAIT_SIDE
+    radius = compute_extent(face)  # The face fills the middle half of the portrait.
+    window = compute_face_window(face, radius)
+    step = 2 * radius / PORTRAIT_SIDE
     source = select_source(image, window, step)
-    variant_face = ((face.reshape(-1, 2) - window[:2]) / step).ravel().astype(np.float32)
-    return VariantSource(source.reduction, source.region, tuple(window.tolist()), recipe), variant_face
+    variant_source = VariantSource(source.reduction, source.region, window=tuple(window.tolist()), spec=spec)
+    points = (face.reshape(-1, 2) - window[:2]) / step
+    return variant_source, points.ravel().astype(np.float32)
 
 
-def decode_variant_crop(data: bytes, face: np.ndarray, recipe: Recipe) -> np.ndarray:
+def decode_variant_crop(data: bytes, face: np.ndarray, spec: Recipe) -> np.ndarray:
     """Return ArcFace's crop of a variant. Raises ImageDecodeError."""
-    source, variant_face = select_variant_source(image := EncodedImage(data), face, recipe)
-    return source.resample(image, compute_alignment_transforms(variant_face[None], ALIGNED_SIDE), ALIGNED_SIDE)
+    image = EncodedImage(data)
+    source, variant_face = select_variant_source(image, face, spec)
+    transforms = compute_alignment_transforms(variant_face[None], ALIGNED_SIDE)
+    return source.resample(image, transforms, ALIGNED_SIDE)

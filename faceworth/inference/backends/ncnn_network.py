@@ -38,7 +38,7 @@ def _convert_detector(spec: ModelSpec, side: int) -> Arrays:
     from faceworth.models.onnxruntime_network import load_onnxruntime_network
 
     graph = load_graph(spec)
-    model = convert_to_ncnn(read_static_model(graph, 1, side))
+    model = convert_to_ncnn(read_static_model(graph.model.SerializeToString(), 1, side))
     arrays = {
         "description": np.array(model.description),
         "weights": np.frombuffer(model.weights, np.uint8),

@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from faceworth.models.network import OnnxGraph
-
 # Its model converter, which is not used, reports every import to its vendor.
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 
@@ -29,9 +27,9 @@ def has_bfloat16() -> bool:
     return core.get_property("CPU", "INFERENCE_PRECISION_HINT") == openvino.Type.bf16
 
 
-def read_static_model(graph: OnnxGraph, batch_size: int, side: int) -> Any:
-    """Return `graph` as an OpenVINO model for one input shape, with its constants folded."""
-    model = core.read_model(graph.model.SerializeToString())
+def read_static_model(onnx_file: str | bytes, batch_size: int, side: int) -> Any:
+    """Return an ONNX file, given by its path or its contents, for one input shape and with its constants folded."""
+    model = core.read_model(onnx_file)
     model.reshape([batch_size, 3, side, side])
     openvino.passes.ConstantFolding().run_on_model(model)
     return model
