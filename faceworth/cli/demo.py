@@ -20,9 +20,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run_command(output_directory: str, **options: Any) -> None:
     """Run `demo` and print its result."""
     from faceworth.commands.demo import compute_mean_labels, run_demo
+    from faceworth.imaging.degradations import SEVERITIES
 
-    print(formatting.format_summary(run_demo(output_directory, **options)))
-    mean_labels = compute_mean_labels(output_directory)
-    rows = [[name, *(f"{label:.0f}" for label in labels)] for name, labels in mean_labels.items()]
+    run = run_demo(output_directory, **options)
+    print(formatting.format_summary(run))
+
+    rows = [["severity"] + [str(severity) for severity in SEVERITIES]]
+    for degradation, mean_labels in compute_mean_labels(output_directory).items():
+        rows.append([degradation] + [f"{label:.0f}" for label in mean_labels])
     print("\nMean label by degradation (an image without a detectable face counts as 0):")
-    print(formatting.format_table([["severity", *"12345"], *rows]))
+    print(formatting.format_table(rows))

@@ -3,7 +3,6 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from faceworth.cli.label import format_label_command
 from faceworth.cli.shared_arguments import add_input_group, add_model_group, add_runner_group
 
 SUMMARY = "select a reference for each subject, and write an editable list"
@@ -27,9 +26,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run_command(path: str, **options: Any) -> None:
     """Run `references` and print its result."""
+    from faceworth.commands.label_command import format_label_command
     from faceworth.commands.references import write_reference_list
 
-    reference_count, page_paths = write_reference_list(path=path, **options)
-    command = format_label_command(options | {"output_directory": options.get("keep", "out"), "reference_list": path})
-    print(f"Wrote {reference_count:,} references to {path}. Edit it, then run:\n  {command}")
-    print(*(f"Contact sheet: {page_path}" for page_path in page_paths), sep="\n")
+    files = write_reference_list(path=path, **options)
+    label_options = options | {"out": options.get("keep", "out"), "reference_list": path}
+    command = format_label_command(label_options, options.get("beam_options", ()))
+    print(f"Wrote {files.reference_count:,} references to {path}. Edit it, then run:\n  {command}")
+    for page_path in files.contact_sheet_paths:
+        print(f"Contact sheet: {page_path}")

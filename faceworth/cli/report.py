@@ -36,4 +36,5 @@ def run_command(**options: Any) -> None:
     """Run `report` and print its result."""
     from faceworth.commands.report import write_report
 
-    print("Wrote", write_report(**parse_mappings(options)))
+    path = write_report(**parse_mappings(options))
+    print(f"Wrote {path}")

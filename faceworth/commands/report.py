@@ -51,14 +51,10 @@ def write_report(
         raise FaceworthError(f"--slice needs labels, and {output_directory} is the output of `faceworth score`")
 
     evaluate_options.setdefault("seed", run.options["seed"])
-    report = Report(
-        reader,
-        evaluate(output_directory, keep_flagged=keep_flagged, **evaluate_options),
-        _scan_run(reader, keep_flagged) if run.has_labels else None,
-        curves or {},
-        slices or run.options.get("slices", []),
-        thumbnails,
-    )
+    evaluation = evaluate(output_directory, keep_flagged=keep_flagged, **evaluate_options)
+    scan = _scan_run(reader, keep_flagged) if run.has_labels else None
+    slice_columns = slices or run.options.get("slices", [])
+    report = Report(reader, evaluation, scan, curves=curves or {}, slices=slice_columns, thumbnails=thumbnails)
     html = report.render_html()
     if plots:
         _write_figures(report, filesystem.normalize_path(plots), plot_format)
@@ -67,7 +63,8 @@ def write_report(
 
 
 def _scan_run(reader: RunReader, keep_flagged: bool) -> LabelScan:
-    return reduce(add, (scan_labels(labels, reader.run, keep_flagged) for labels in reader.iter_tables()))
+    scans = (scan_labels(labels, reader.run, keep_flagged) for labels in reader.iter_tables())
+    return reduce(add, scans)
 
 
 def _write_figures(report: Report, directory: str, image_format: str) -> None:

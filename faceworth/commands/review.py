@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import pyarrow as pa
-
 from faceworth import filesystem
 from faceworth.commands.label_command import format_label_command
 from faceworth.report.review.page import ReviewPage
@@ -12,7 +10,7 @@ from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.options import PathLike
 from faceworth.schemas.run import Run
 from faceworth.storage.corrections import read_corrections
-from faceworth.storage.labels import has_value, read_run
+from faceworth.storage.labels import read_run
 from faceworth.storage.write_guard import OutputKind, validate_output_file
 
 _DEFAULT_LIMIT = 5000  # A day's work at a few seconds for each decision
@@ -68,7 +66,7 @@ def review(out: PathLike, path: PathLike, *, limit: int = _DEFAULT_LIMIT) -> Rev
     validate_output_file(page_path, "--out", OutputKind.REVIEW_PAGE, run)
 
     earlier_corrections = read_corrections(output_directory)
-    suspects = select_suspects(output_directory, _select_kept_images(earlier_corrections), limit)
+    suspects = select_suspects(output_directory, earlier_corrections, limit)
     page = ReviewPage(run, suspects, earlier_corrections, _format_next_command(run, output_directory))
     filesystem.write_bytes(page_path, page.render_html().encode(), private=True)
     return Review(
@@ -90,12 +88,6 @@ def _validate_run(run: Run, output_directory: str) -> None:
             f"{output_directory} was labelled from embeddings, so it has no images to show. Sort its labels by "
             "subject_similarity, and write the table for `faceworth label --corrections` yourself"
         )
-
-
-def _select_kept_images(corrections: pa.Table) -> pa.Table:
-    """Return the `dataset` and `sample_id` that the kept images have in the labels."""
-    kept = corrections.filter(has_value(corrections, "action", "keep"))
-    return pa.table({"dataset": kept["labelled_dataset"], "sample_id": kept["labelled_sample_id"]})
 
 
 def _format_next_command(run: Run, output_directory: str) -> str | None:

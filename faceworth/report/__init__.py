@@ -1,1 +1,1 @@
-"""The HTML report and the contact sheet."""
+"""The HTML pages: the report, the contact sheet of references, and the review page."""

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import matplotlib
@@ -27,18 +28,21 @@ from matplotlib.transforms import offset_copy
 from faceworth.report.panels import Axis, Panel, Plot, Series
 
 COLUMN_WIDTH = 3.25  # Inches, like all lengths here. A column of CVPR's template; IEEE's and ACM's are a little wider.
-LINE_HEIGHT = 0.14
+LINE_HEIGHT = 0.14  # Of the 8-point text
 _POINTS_PER_INCH = 72
 _GRID_CELL_SIZE = (2.85, 2.2)  # Four fill the report's width.
-_COLUMN_CELL_SIZE = (COLUMN_WIDTH, 2.3)
-_X_LABEL_OFFSET = 0.24
+_COLUMN_CELL_SIZE = (COLUMN_WIDTH, 2.3)  # A single panel has about the proportions of those in a grid.
+_X_LABEL_OFFSET = 0.24  # For one line of tick labels
 _Y_LABEL_OFFSET = 0.5  # For tick labels up to `0.005%`
 _LEFT_MARGIN = _Y_LABEL_OFFSET + LINE_HEIGHT + 0.01
-_RIGHT_MARGIN = 0.17
+_RIGHT_MARGIN = 0.17  # For half of the last tick label
 _TOP_MARGIN = 0.1  # Without the title
 _BOTTOM_MARGIN = 0.3  # Without the x label
 _LEGEND_HANDLE_WIDTH = 0.52  # With the spaces on both sides
-_LEGEND_MARGIN = 0.06
+_LEGEND_MARGIN = 0.06  # Above the legend
+_MAX_TICK_INTERVALS = 5  # The labels of more would overlap.
+_TICK_STEPS = (1, 2, 5, 10)
+_FORBIDDEN_CATEGORIES = ("Cc", "Cs", "Cn")  # Control characters, surrogates and unassigned code points
 _WRAP_RESERVE = 0.9  # Lines are wrapped by their character count, and characters differ in width.
 
 _STYLE: dict[Any, Any] = {
@@ -92,41 +96,54 @@ def encode_figure(figure: Figure, image_format: str) -> bytes:
 
 def wrap_text(text: str, max_width: float) -> str:
     """Return a user's `text` in lines of at most `max_width`, and without the characters that XML forbids."""
-    text = "".join(" " if unicodedata.category(character) in ("Cc", "Cs", "Cn") else character for character in text)
+    text = "".join(_replace_forbidden_character(character) for character in text)
     width = measure_width(text)
     if width <= max_width:
         return text
-    return textwrap.fill(text, max(int(len(text) * _WRAP_RESERVE * max_width / width), 1))
+    characters_per_line = int(len(text) * _WRAP_RESERVE * max_width / width)
+    return textwrap.fill(text, max(characters_per_line, 1))
+
+
+def _replace_forbidden_character(character: str) -> str:
+    return " " if unicodedata.category(character) in _FORBIDDEN_CATEGORIES else character
 
 
 @lru_cache(1024)
 def measure_width(text: str) -> float:
     """Return the width of the longest line of `text`, under `use_style`."""
     font = FontProperties()
-    widths = [text_to_path.get_text_width_height_descent(line, font, ismath=False)[0] for line in text.split("\n")]
-    return max(widths) / _POINTS_PER_INCH
+    line_widths = []
+    for line in text.split("\n"):
+        line_width, _, _ = text_to_path.get_text_width_height_descent(line, font, ismath=False)
+        line_widths.append(line_width)
+    return max(line_widths) / _POINTS_PER_INCH
 
 
 def measure_height(texts: Sequence[str]) -> float:
-    """Return the height of the one of `texts` that has the most lines."""
+    """Return the height of the tallest of `texts`."""
     return LINE_HEIGHT * max(len(text.splitlines()) for text in texts)
 
 
 @dataclass(frozen=True)
 class _Legend:
+    """The legend above a figure's panels."""
+
     series: list[Series]
     titles: list[str]
     column_count: int
 
     @classmethod
-    def fit(cls, panels: Sequence[Panel], width: float) -> "_Legend":
+    def fit_to_width(cls, panels: Sequence[Panel], width: float) -> "_Legend":
         """Return the legend of `panels`, in as many columns as fit into `width`."""
-        series = list(dict.fromkeys(entry for panel in panels for entry in panel.list_series()))
+        all_series = chain.from_iterable(panel.list_series() for panel in panels)
+        series = list(dict.fromkeys(all_series))
         titles = [wrap_text(entry.title, width - _LEGEND_HANDLE_WIDTH) for entry in series]
-        column_width = max(map(measure_width, titles), default=0) + _LEGEND_HANDLE_WIDTH
-        return cls(series, titles, max(int(width / column_width), 1))
+        title_width = max((measure_width(title) for title in titles), default=0)
+        column_count = int(width / (title_width + _LEGEND_HANDLE_WIDTH))
+        return cls(series, titles, max(column_count, 1))
 
     def compute_height(self) -> float:
+        """Return the legend's height with its margin, or 0 if it has no entry."""
         if not self.series:
             return 0
         row_count = math.ceil(len(self.series) / self.column_count)
@@ -134,6 +151,7 @@ class _Legend:
         return _LEGEND_MARGIN + (row_count + extra_line_count) * LINE_HEIGHT
 
     def draw(self, figure: Figure) -> None:
+        """Add the legend to `figure`, unless it has no entry."""
         if self.series:
             handles = [Line2D([], [], **entry.get_line_properties()) for entry in self.series]
             figure.legend(handles, self.titles, loc="upper center", ncols=self.column_count)
@@ -152,7 +170,8 @@ class PlotRenderer:
 
     def render_grid(self, plot: Plot) -> bytes:
         """Return a file with all panels of `plot`."""
-        return self._render(plot.panels, min(len(plot.panels), plot.max_column_count), _GRID_CELL_SIZE)
+        column_count = min(len(plot.panels), plot.max_column_count)
+        return self._render(plot.panels, column_count, _GRID_CELL_SIZE)
 
     def render_panel(self, panel: Panel) -> bytes:
         """Return a file with `panel` and its legend, at the width of a paper's column."""
@@ -199,7 +218,7 @@ def _lay_out_figure(figure: Figure, panels: Sequence[Panel], column_count: int, 
     row_count = math.ceil(len(panels) / column_count)
 
     width = column_count * cell_width
-    legend = _Legend.fit(panels, width)
+    legend = _Legend.fit_to_width(panels, width)
     height = row_count * row_height + legend.compute_height()
     figure.set_size_inches(width, height)
     legend.draw(figure)
@@ -222,9 +241,14 @@ def _draw_panel(panel: Panel, axes: Axes) -> None:
 
 
 def _set_ticks(axis: Axis, target: MatplotlibAxis) -> None:
-    locator = MaxNLocator(5, steps=[1, 2, 5, 10]) if axis.ticks is None else FixedLocator(axis.ticks)
-    target.set_major_locator(locator)
-    target.set_major_formatter(_format_percent if axis.unit == "percent" else ScalarFormatter())
+    if axis.ticks is None:
+        target.set_major_locator(MaxNLocator(_MAX_TICK_INTERVALS, steps=_TICK_STEPS))
+    else:
+        target.set_major_locator(FixedLocator(axis.ticks))
+    if axis.unit == "percent":
+        target.set_major_formatter(_format_percent)
+    else:
+        target.set_major_formatter(ScalarFormatter())
 
 
 def _format_percent(value: float, _tick_index: float) -> str:

@@ -26,10 +26,11 @@ class LabelFile:
 
 def locate_label_files(reader: RunReader) -> list[LabelFile]:
     """Return the run's label files, in order."""
-    partitions = WorkDirectory(get_work_directory(reader.output_directory, reader.run.id)).read_partitions()
+    work_directory = WorkDirectory(get_work_directory(reader.output_directory, reader.run.id))
+    paths = list_part_files(reader.labels_directory, reader.run.id)
     files = []
     start = 0
-    for path, partition in zip(list_part_files(reader.labels_directory, reader.run.id), partitions, strict=True):
+    for path, partition in zip(paths, work_directory.read_partitions(), strict=True):
         files.append(LabelFile(path, range(start, start + partition.row_count)))
         start += partition.row_count
     return files
@@ -39,8 +40,10 @@ def read_rows(reader: RunReader, row_indices: list[int]) -> pa.Table:
     """Return the rows of the labels at `row_indices`, in that order. There must be at least one."""
     rows: dict[int, pa.Table] = {}
     for file in locate_label_files(reader):
-        file_indices = [index for index in row_indices if index in file.rows]
-        if file_indices:
-            labels = file.read_table()
-            rows |= {index: labels.take([index - file.rows.start]) for index in file_indices}
+        requested_indices = [index for index in row_indices if index in file.rows]
+        if not requested_indices:
+            continue
+        labels = file.read_table()
+        for index in requested_indices:
+            rows[index] = labels.take([index - file.rows.start])
     return pa.concat_tables(rows[index] for index in row_indices)

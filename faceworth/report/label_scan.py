@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from faceworth.evaluation.selection import EXCLUDING_FLAGS
 from faceworth.schemas.columns import FLAGS, cast_to_schema, create_labels_schema
 from faceworth.schemas.run import Run
-from faceworth.storage.labels import find_variants, has_flag, has_value
+from faceworth.storage.labels import find_excluded_rows, find_variants, has_flag, has_value
 
 MAX_LISTED_ROWS = 25  # Of each flag, and of the failed images. The labels have all.
 _SAMPLED_PROBE_COUNT = 100_000  # On average. A slice with 1% of them still has its mean label within a point.
@@ -75,28 +75,42 @@ class LabelScan:
 def scan_labels(labels: pa.Table, run: Run, keep_flagged: bool = False) -> LabelScan:
     """Return the scan of one label file of `run`, which has the column `_row`."""
     is_labelled = np.asarray(labels["label"].is_valid())
-    is_kept = is_labelled if keep_flagged else is_labelled & ~has_flag(labels, *EXCLUDING_FLAGS)
-    random = np.random.default_rng([run.options["seed"], *labels["_row"][:1].to_pylist()])
-    is_sampled = random.random(len(labels)) * run.labelled_count < _SAMPLED_PROBE_COUNT
-
-    # Formats 1 and 2 have no subject_similarity, so it is null for them.
-    flagged_schema = pa.schema([*map(create_labels_schema(()).field, _FLAGGED_COLUMNS), labels.field("_row")])
-    flagged_rows = cast_to_schema(labels.filter(has_flag(labels, *FLAGS) & ~find_variants(labels)), flagged_schema)
+    is_kept = is_labelled
+    if not keep_flagged:
+        is_kept = is_labelled & ~has_flag(labels, *EXCLUDING_FLAGS)
+    is_failed = np.asarray(labels["error"].is_valid()) & ~find_excluded_rows(labels)
     return LabelScan(
-        probe_tables=(labels.filter(is_kept & is_sampled),),
+        probe_tables=(labels.filter(is_kept & _draw_sample(labels, run)),),
         probe_count=int(is_kept.sum()),
         excluded_count=int(np.sum(is_labelled & ~is_kept)),
-        flagged_rows=_limit_flagged_rows(flagged_rows),
-        failed_rows=_limit_failed_rows(labels.select(_FAILED_COLUMNS).filter(labels["error"].is_valid())),
+        flagged_rows=_limit_flagged_rows(_select_flagged_rows(labels)),
+        failed_rows=_limit_failed_rows(labels.select(_FAILED_COLUMNS).filter(is_failed)),
         portraits=_count_portraits(labels),
     )
+
+
+def _draw_sample(labels: pa.Table, run: Run) -> np.ndarray:
+    """Return a random mask, which selects _SAMPLED_PROBE_COUNT probes of the whole run on average."""
+    first_row_indices = labels["_row"][:1].to_pylist()  # It identifies the file, unless that is empty.
+    random = np.random.default_rng([run.options["seed"], *first_row_indices])
+    return random.random(len(labels)) * run.labelled_count < _SAMPLED_PROBE_COUNT
+
+
+def _select_flagged_rows(labels: pa.Table) -> pa.Table:
+    """Return the flagged photos. Formats 1 and 2 have no `subject_similarity`, so it is null for them."""
+    labels_schema = create_labels_schema(())
+    fields = [labels_schema.field(name) for name in _FLAGGED_COLUMNS]
+    fields.append(labels.field("_row"))
+    is_flagged_photo = has_flag(labels, *FLAGS) & ~find_variants(labels)
+    return cast_to_schema(labels.filter(is_flagged_photo), pa.schema(fields))
 
 
 def _limit_flagged_rows(rows: pa.Table) -> pa.Table:
     rows = rows.sort_by([("subject_similarity", "ascending"), ("_row", "ascending")])
     is_listed = np.zeros(len(rows), bool)
     for flag in FLAGS:
-        is_listed[np.flatnonzero(has_flag(rows, flag))[:MAX_LISTED_ROWS]] = True
+        flagged_indices = np.flatnonzero(has_flag(rows, flag))
+        is_listed[flagged_indices[:MAX_LISTED_ROWS]] = True
     return rows.filter(is_listed)
 
 
@@ -108,4 +122,5 @@ def _count_portraits(labels: pa.Table) -> PortraitCounts:
     is_selected = has_value(labels, "reference_origin", "selected")
     misses = labels["portrait_misses"].filter(is_selected).drop_null()
     missing_count = np.count_nonzero(pc.list_value_length(misses))
-    return PortraitCounts(len(misses), int(missing_count), Counter(pc.list_flatten(misses).to_pylist()))
+    counts_by_limit = Counter(pc.list_flatten(misses).to_pylist())
+    return PortraitCounts(len(misses), int(missing_count), counts_by_limit)

@@ -12,7 +12,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#000000", "#cc79a7", "#e69f00", "#
 # The counts are coprime, so 44 series differ in their dashes or their marker, also when printed in grey.
 _DASHES = ((), (4, 1.5), (6, 1.5, 1, 1.5), (2, 1))
 _MARKERS = "os^DvxP<*>+"
-_MARKERS_PER_LINE = 4
+_MARKERS_PER_LINE = 4  # Enough to identify a line, and few enough not to hide it
 _GOLDEN_RATIO = 0.618  # Its multiples spread the markers of any number of series evenly.
 
 
@@ -28,15 +28,16 @@ class Series:
 
     def get_line_properties(self) -> dict[str, Any]:
         """Return the keywords of a matplotlib line."""
+        line_style = (0, self.dashes) if self.dashes else "solid"
         return {
             "color": self.colour,
-            "linestyle": (0, self.dashes) if self.dashes else "-",
+            "linestyle": line_style,
             "linewidth": 1,
             "marker": self.marker,
             "markersize": 3.8,
             "markeredgewidth": 0.8,
             "markerfacecolor": "white",
-            "clip_on": False,  # With the next, an error rate of 0 is drawn over the x axis.
+            "clip_on": False,  # With `zorder`, this draws an error rate of 0 over the x axis.
             "zorder": 3,
         }
 
@@ -56,10 +57,10 @@ def create_series(titles: Sequence[str]) -> list[Series]:
 
 
 class Mark(Protocol):
-    """Something that a panel shows."""
+    """An element of a panel: a line, an area or a set of points."""
 
     def draw(self, axes: Axes) -> None:
-        """Add it to `axes`."""
+        """Add the element to `axes`."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,9 @@ class Line:
 
     def draw(self, axes: Axes) -> None:
         """Add the line, with a few markers."""
-        fractions = (np.arange(_MARKERS_PER_LINE) + self.series.marker_offset) / _MARKERS_PER_LINE
-        marker_indices = np.searchsorted(self.x, self.x[0] + fractions * np.ptp(self.x))
+        marker_fractions = (np.arange(_MARKERS_PER_LINE) + self.series.marker_offset) / _MARKERS_PER_LINE
+        marker_positions = self.x[0] + marker_fractions * np.ptp(self.x)
+        marker_indices = np.searchsorted(self.x, marker_positions)
         properties = self.series.get_line_properties()
         axes.plot(self.x, self.y, drawstyle=self.draw_style, markevery=marker_indices.tolist(), **properties)
 

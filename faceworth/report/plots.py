@@ -9,22 +9,25 @@ import numpy as np
 import pyarrow as pa
 
 from faceworth.evaluation.edc import DISCARD_LIMIT, MAX_PLOTTED_DISCARD, OPERATING_POINTS, Curve
-from faceworth.evaluation.results import PROBE_REFERENCE, Evaluation
+from faceworth.evaluation.results import ORACLE_CURVE, PROBE_REFERENCE, RANDOM_CURVE, Evaluation
 from faceworth.report.panels import Axis, Bars, Line, Mark, Panel, Plot, Points, Series, ShadedRange, create_series
+from faceworth.report.ranks import compute_rank_correlation
 from faceworth.schemas.columns import BANDS
-from faceworth.scoring.utility import compute_band_indices
+from faceworth.scoring.utility import compute_band_indices, round_half_up
 
 BAND_COLOURS = dict(zip(BANDS, ("#d55e00", "#e69f00", "#56b4e9", "#009e73"), strict=True))
 MAX_DATASETS = 8  # More lines than this are illegible in one histogram.
 _MAX_AGREEMENT_PANELS = 12  # Their number grows with the square of the comparators'.
 _MAX_SCATTER_POINTS = 1500  # Each is an element of the SVG.
-_SCORE_EDGES = np.linspace(-0.6, 1.001, 81)
-_QUALITY_BIN_COUNT = 24
+_SCORE_EDGES = np.linspace(-0.6, 1.001, 81)  # Bins of 0.02. Hardly any cosine of two faces is lower.
+_LABEL_VALUES = np.arange(101)
+_LABEL_TICKS = range(0, 101, 25)  # The bands' limits
+_QUALITY_BIN_COUNT = 24  # A few hundred images then still give a smooth line.
 _QUALITY_RANGE = (0.002, 0.998)  # Quantiles, so that a few outliers do not push all other scores into one bin
 _DISCARD_TICKS = (0, DISCARD_LIMIT, 2 * DISCARD_LIMIT)
 _BASELINES = {
-    "_random": Series("random", "#8c8c8c", dashes=(1, 1.5)),
-    "_best": Series("best possible", "#b3b3b3"),
+    RANDOM_CURVE: Series("random", "#8c8c8c", dashes=(1, 1.5)),
+    ORACLE_CURVE: Series("best possible", "#b3b3b3"),
 }
 _METRICS_BY_PLOT = {
     "fnmr": [f"FNMR at {point}" for point in OPERATING_POINTS],
@@ -42,12 +45,15 @@ def list_plots(evaluation: Evaluation, probes: pa.Table | None, titles: Mapping[
         probes: Labelled probes, or None for the output of `score`.
         titles: The qualities to draw, in order, and the title of each.
     """
-    plots = _list_label_plots(probes, evaluation.comparators) if probes else []
+    plots = []
+    if probes is not None and len(probes) > 0:
+        plots += _list_label_plots(probes, evaluation.comparators)
     plots.append(_plot_scores(evaluation))
     plots.append(_plot_distributions(evaluation, titles))
     series = dict(zip(titles, create_series(list(titles.values())), strict=True))
     for pair_kind in evaluation.pair_kinds:
-        plots += [_plot_edc(evaluation, pair_kind, name, series | _BASELINES) for name in _METRICS_BY_PLOT]
+        for plot_name in _METRICS_BY_PLOT:
+            plots.append(_plot_edc(evaluation, pair_kind, plot_name, series | _BASELINES))
         plots.append(_plot_image_discard(evaluation, pair_kind, series))
     return [plot for plot in plots if plot.panels]
 
@@ -55,27 +61,19 @@ def list_plots(evaluation: Evaluation, probes: pa.Table | None, titles: Mapping[
 def describe_operating_point(operating_point: str) -> str:
     """Return `FMR 0.1%` for `fmr=0.001`."""
     metric, _, rate = operating_point.partition("=")
-    return f"{metric.upper()} {100 * float(rate):g}%" if rate else metric.upper()
-
-
-def compute_spearman(x: np.ndarray, y: np.ndarray) -> float:
-    """Return the rank correlation. Importing scipy.stats for it would take as long as drawing every figure."""
-    ranks = []
-    for values in (x, y):
-        _, groups, counts = np.unique(values, return_inverse=True, return_counts=True)
-        ranks.append((counts.cumsum() - counts / 2)[groups])  # Tied values share their mean rank.
-    return np.corrcoef(ranks)[0, 1]
+    if not rate:
+        return metric.upper()
+    return f"{metric.upper()} {100 * float(rate):g}%"
 
 
 def _list_label_plots(probes: pa.Table, comparators: Sequence[str]) -> list[Plot]:
     score_columns = [f"utility_score_{name}" for name in comparators]
     agreement_pairs = list(combinations(score_columns, 2))[:_MAX_AGREEMENT_PANELS]
-    serfiq_pairs = [
-        (f"utility_{name}", column)
-        for name in comparators
-        for column in (f"serfiq_{name}", f"serfiq_on_top_{name}")
-        if column in probes.column_names and probes[column].null_count == 0
-    ]
+    serfiq_pairs = []
+    for name in comparators:
+        for column in (f"serfiq_{name}", f"serfiq_on_top_{name}"):
+            if column in probes.column_names and probes[column].null_count == 0:
+                serfiq_pairs.append((f"utility_{name}", column))
     return [
         Plot("labels", [_create_label_panel(probes, column) for column in ("label", *score_columns)]),
         Plot("agreement", [_create_scatter_panel(probes, *pair) for pair in agreement_pairs]),
@@ -84,15 +82,16 @@ def _list_label_plots(probes: pa.Table, comparators: Sequence[str]) -> list[Plot
 
 
 def _create_label_panel(probes: pa.Table, column: str) -> Panel:
-    values = np.arange(101)
-    rounded_scores = (probes[column].to_numpy() + 0.5).astype(int)
-    fractions = np.bincount(rounded_scores, minlength=len(values)) / len(probes)
+    """Return the histogram of `column`, with a bar for each integer in its band's colour."""
+    rounded_scores = round_half_up(probes[column].to_numpy()).astype(int)
+    fractions = np.bincount(rounded_scores, minlength=len(_LABEL_VALUES)) / len(probes)
+    band_indices = compute_band_indices(_LABEL_VALUES)
     marks = []
     for band_index, colour in enumerate(BAND_COLOURS.values()):
-        band_values = values[compute_band_indices(values) == band_index]
+        band_values = _LABEL_VALUES[band_indices == band_index]
         edges = np.append(band_values - 0.5, band_values[-1] + 0.5)
         marks.append(Bars(fractions[band_values], edges, colour))
-    return Panel(column, "", Axis(column, ticks=range(0, 101, 25)), _create_percent_axis("Probes"), marks)
+    return Panel(column, "", Axis(column, ticks=_LABEL_TICKS), _create_percent_axis("Probes"), marks)
 
 
 def _create_scatter_panel(probes: pa.Table, x_column: str, y_column: str) -> Panel:
@@ -100,17 +99,20 @@ def _create_scatter_panel(probes: pa.Table, x_column: str, y_column: str) -> Pan
     y = probes[y_column].to_numpy()
     step = math.ceil(len(x) / _MAX_SCATTER_POINTS)
     has_variance = np.ptp(x) > 0 and np.ptp(y) > 0
-    title = f"Spearman's ρ = {compute_spearman(x, y):.2f}" if has_variance else ""
+    title = f"Spearman's ρ = {compute_rank_correlation(x, y):.2f}" if has_variance else ""
     return Panel(f"{x_column}-{y_column}", title, Axis(x_column), Axis(y_column), [Points(x[::step], y[::step])])
 
 
 def _plot_scores(evaluation: Evaluation) -> Plot:
+    """Return each comparator's histograms of the mated and the non-mated scores."""
     pair_kind = PROBE_REFERENCE if PROBE_REFERENCE in evaluation.pair_kinds else evaluation.pair_kinds[0]
     series = [Series("mated", "#0072b2"), Series("non-mated", "#d55e00", dashes=(3, 1))]
     panels = []
     for name in evaluation.comparators:
-        distributions = zip(series, evaluation.scores[pair_kind, name], strict=True)
-        lines = [_create_histogram_line(entry, scores, _SCORE_EDGES) for entry, scores in distributions if len(scores)]
+        lines = []
+        for entry, scores in zip(series, evaluation.scores[pair_kind, name], strict=True):
+            if len(scores) > 0:
+                lines.append(_create_histogram_line(entry, scores, _SCORE_EDGES))
         if lines:
             panels.append(Panel(name, name, Axis("Cosine similarity"), _create_percent_axis("Pairs"), lines))
     return Plot("scores", panels)
@@ -131,7 +133,7 @@ def _plot_distributions(evaluation: Evaluation, titles: Mapping[str, str]) -> Pl
         lines = []
         for name, entry in zip(names, series, strict=True):
             dataset_values = values[is_finite & (datasets == name)]
-            if len(dataset_values):
+            if len(dataset_values) > 0:
                 lines.append(_create_histogram_line(entry, dataset_values, edges))
         panels.append(Panel(quality, "", Axis(title), _create_percent_axis("Images"), lines))
     return Plot("distributions", panels)
@@ -146,28 +148,34 @@ def _compute_bin_edges(values: np.ndarray) -> np.ndarray:
 
 def _create_histogram_line(series: Series, values: np.ndarray, edges: np.ndarray) -> Line:
     """Return the fraction of `values` in each bin. The outer bins also count those beyond them."""
-    counts, _ = np.histogram(np.clip(values, edges[0], edges[-1], dtype=np.float64), edges)
-    return Line(series, (edges[:-1] + edges[1:]) / 2, counts / len(values))
+    clipped_values = np.clip(values, edges[0], edges[-1], dtype=np.float64)
+    counts, _ = np.histogram(clipped_values, edges)
+    bin_centres = (edges[:-1] + edges[1:]) / 2
+    return Line(series, bin_centres, counts / len(values))
 
 
 def _plot_edc(evaluation: Evaluation, pair_kind: str, name: str, series: Mapping[str, Series]) -> Plot:
+    """Return the metrics of the plot `name` against the fraction of comparisons discarded."""
     x_axis = Axis("Comparisons discarded", 0, MAX_PLOTTED_DISCARD, "percent", _DISCARD_TICKS)
     panels = []
     for comparator in evaluation.comparators:
         for metric in _METRICS_BY_PLOT[name]:
             curves = evaluation.curves.get((pair_kind, comparator, metric), {})
-            lines = _create_step_lines({quality: _extend_curve(curve) for quality, curve in curves.items()}, series)
+            extended_curves = {quality: _extend_curve(curve) for quality, curve in curves.items()}
+            lines = _create_step_lines(extended_curves, series)
             if lines:
                 panels.append(_create_curve_panel(comparator, metric, x_axis, [ShadedRange(DISCARD_LIMIT), *lines]))
     return Plot(f"{pair_kind}-{name}", panels)
 
 
 def _plot_image_discard(evaluation: Evaluation, pair_kind: str, series: Mapping[str, Series]) -> Plot:
+    """Return the error rates against the fraction of images discarded."""
     x_axis = Axis("Images discarded", 0, unit="percent")
     panels = []
     for comparator in evaluation.comparators:
         for metric in _IMAGE_METRICS:
-            lines = _create_step_lines(evaluation.image_curves.get((pair_kind, comparator, metric), {}), series)
+            curves = evaluation.image_curves.get((pair_kind, comparator, metric), {})
+            lines = _create_step_lines(curves, series)
             if lines:
                 panels.append(_create_curve_panel(comparator, metric, x_axis, lines))
     return Plot(f"{pair_kind}-images", panels, max_column_count=len(_IMAGE_METRICS))
@@ -175,7 +183,9 @@ def _plot_image_discard(evaluation: Evaluation, pair_kind: str, series: Mapping[
 
 def _extend_curve(curve: Curve) -> Curve:
     """Return `curve` with its last step drawn up to the end of the x axis."""
-    return Curve(np.append(curve.discard_fractions, MAX_PLOTTED_DISCARD), np.append(curve.values, curve.values[-1]))
+    discard_fractions = np.append(curve.discard_fractions, MAX_PLOTTED_DISCARD)
+    values = np.append(curve.values, curve.values[-1])
+    return Curve(discard_fractions, values)
 
 
 def _create_step_lines(curves: Mapping[str, Curve], series: Mapping[str, Series]) -> list[Line]:
@@ -188,7 +198,9 @@ def _create_step_lines(curves: Mapping[str, Curve], series: Mapping[str, Series]
 
 def _create_curve_panel(comparator: str, metric: str, x_axis: Axis, marks: Sequence[Mark]) -> Panel:
     rate_name, _, operating_point = metric.partition(" at ")
-    title = f"{comparator}, starting at {describe_operating_point(operating_point)}" if operating_point else comparator
+    title = comparator
+    if operating_point:
+        title += f", starting at {describe_operating_point(operating_point)}"
     if metric == "d′":
         return Panel(f"{comparator}-d_prime", title, x_axis, Axis(metric), marks)
     return Panel(f"{comparator}-{operating_point or 'eer'}", title, x_axis, _create_percent_axis(rate_name), marks)

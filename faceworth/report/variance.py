@@ -13,11 +13,14 @@ def decompose_label_variance(probes: pa.Table) -> dict[str, float]:
     degrees_of_freedom = len(probes) - len(subjects)
     if degrees_of_freedom == 0:
         return {}
-    total = np.var(probes["label"].to_numpy()) * len(probes)
-    if total == 0:
+    total_squares = np.var(probes["label"].to_numpy()) * len(probes)
+    if total_squares == 0:
         return {}
-    between_datasets = max(1 - _sum_squares(_summarize_groups(probes, ["dataset"])) / total, 0)
-    within_subjects = _sum_squares(subjects) / degrees_of_freedom * (len(probes) - 1) / total
+
+    datasets = _summarize_groups(probes, ["dataset"])
+    between_datasets = max(1 - _sum_squares(datasets) / total_squares, 0)
+    within_subject_variance = _sum_squares(subjects) / degrees_of_freedom
+    within_subjects = within_subject_variance * (len(probes) - 1) / total_squares
     within_subjects = min(within_subjects, 1 - between_datasets)
     return {
         "between data sets": between_datasets,

@@ -39,10 +39,12 @@ class ScanTask:
 
 
 class ScanLabels(beam.PTransform):
-    """The RunReader of staged labels -> ReportScans, whose sum is that of the run."""
+    """Scans a run's staged labels. The sum of the resulting ReportScans is that of the run."""
 
     def expand(self, readers: beam.PCollection[RunReader]) -> beam.PCollection[ReportScan]:
-        return readers | "ListTasks" >> beam.FlatMap(list_scan_tasks) | DistributeTasks() | beam.Map(scan_files)
+        """Return one scan for each task."""
+        tasks = readers | "ListTasks" >> beam.FlatMap(list_scan_tasks) | DistributeTasks()
+        return tasks | beam.Map(scan_files)
 
 
 def create_evaluator(reader: RunReader) -> Evaluator:
@@ -51,19 +53,24 @@ def create_evaluator(reader: RunReader) -> Evaluator:
 
 
 def list_scan_tasks(reader: RunReader) -> Iterator[ScanTask]:
-    """Yield about the square root of the number of files, so that neither a task nor the merge is long.
+    """Yield the tasks, or none for a run without a report.
 
-    A run without a report has none.
+    Their number is about the square root of the number of files, so that neither a task nor the merge is long.
     """
-    if reader.run.options.get("report"):
-        files = locate_label_files(reader)
-        for task_files in batched(files, max(math.isqrt(len(files)), _MIN_FILES_PER_TASK)):
-            yield ScanTask(reader, task_files)
+    if not reader.run.options.get("report"):
+        return
+    files = locate_label_files(reader)
+    files_per_task = max(math.isqrt(len(files)), _MIN_FILES_PER_TASK)
+    for task_files in batched(files, files_per_task):
+        yield ScanTask(reader, task_files)
 
 
 def scan_files(task: ScanTask) -> ReportScan:
     """Return the scan of the task's files, of which one at a time is in memory."""
     evaluator = create_evaluator(task.reader)
-    tables = (file.read_table() for file in task.files)
-    scans = (ReportScan(scan_labels(labels, task.reader.run), evaluator.scan_labels(labels)) for labels in tables)
-    return reduce(add, scans)
+
+    def scan_file(file: LabelFile) -> ReportScan:
+        labels = file.read_table()
+        return ReportScan(scan_labels(labels, task.reader.run), evaluator.scan_labels(labels))
+
+    return reduce(add, map(scan_file, task.files))

@@ -14,7 +14,7 @@ from faceworth.cli.parser import parse_arguments
 from faceworth.commands.keywords import parse_options
 from faceworth.commands.label_command import format_label_command
 from faceworth.schemas.options import Options
-from tests.helpers import ROOT, SyntheticDataset
+from tests.helpers import ROOT, SyntheticDataset, read_rows_by_id
 
 
 def extract_fixture(format_version, directory):
@@ -45,7 +45,7 @@ def test_suspects_are_selected_across_label_files(tmp_path, small_partitions, mo
         (photos / f"alias-{subject}").mkdir()
         (photos / f"{subject}/1.png").rename(photos / f"alias-{subject}/0.png")
         (photos / f"{subject}/2.png").rename(photos / f"alias-{subject}/1.png")
-    labels = dataset.label(augment=1)
+    labels = dataset.label()
     assert faceworth.read_run(dataset.output_directory).counts["parts"] > 4
 
     path = tmp_path / "review.html"
@@ -76,17 +76,20 @@ def test_suspects_are_selected_across_label_files(tmp_path, small_partitions, mo
 @pytest.mark.parametrize(("format_version", "run_name"), [(1, "from_images"), (2, "labelled")])
 def test_run_of_an_earlier_format_is_reviewed(tmp_path, format_version, run_name):
     extract_fixture(format_version, tmp_path)
-    labels_path = min((tmp_path / run_name).glob("labels/*.parquet"))
-    labels = pq.read_table(labels_path).replace_schema_metadata()
-    rows = labels.to_pylist()
-    for row in rows:
-        row["uri"] = str(tmp_path / "photos" / row["sample_id"])
-        row["flags"] = ["wrong_subject"] if row["sample_id"] in ("001/1.png", "001/3.png") else []
-    pq.write_table(pa.Table.from_pylist(rows, labels.schema), labels_path)
+    flagged_ids = ["001/1.png", "001/3.png"]
+    for labels_path in (tmp_path / run_name).glob("labels/*.parquet"):
+        labels = pq.read_table(labels_path).replace_schema_metadata()
+        rows = labels.to_pylist()
+        for row in rows:
+            photo_id = row.get("source_sample_id") or row["sample_id"]  # A variant inherits its photo's flags.
+            row["uri"] = str(tmp_path / "photos" / photo_id)
+            row["flags"] = ["wrong_subject"] if photo_id in flagged_ids else []
+        pq.write_table(pa.Table.from_pylist(rows, labels.schema), labels_path)
+    rows_by_id = read_rows_by_id(tmp_path / run_name)
 
     result = faceworth.review(tmp_path / run_name, tmp_path / "review.html")
-    flagged_rows = sorted((row for row in rows if row["flags"]), key=lambda row: -row["label"])
-    assert list_suspect_ids(read_page_data(tmp_path / "review.html")) == [row["sample_id"] for row in flagged_rows]
+    expected_ids = sorted(flagged_ids, key=lambda sample_id: -rows_by_id[sample_id]["label"])
+    assert list_suspect_ids(read_page_data(tmp_path / "review.html")) == expected_ids
     assert result.unavailable_image_count == 0
     _, keywords = parse_arguments([*shlex.split(result.label_command)[1:], "table.csv"])
     assert keywords["output_directory"] == str(tmp_path / run_name)

@@ -4,11 +4,10 @@ from itertools import combinations
 from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 import faceworth
 from faceworth.cli import main
-from tests.helpers import SyntheticDataset, read_rows_by_id, require_resource
+from tests.helpers import SyntheticDataset, read_rows_by_id
 
 MARKUP = "<img src=x onerror=\"document.title='run'\">$x^$"
 TITLE = "$a_1$ & <b>"
@@ -33,13 +32,11 @@ def output_directory(dataset, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def page(dataset):
+def page(browser, dataset):
     """The report that `label` wrote, in a browser."""
-    browser = require_resource(shutil.which("chromium") or shutil.which("google-chrome"), "no Chromium on the PATH")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser).new_page(offline=True)
-        page.goto((dataset.output_directory / "report.html").as_uri())
-        yield page
+    page = browser.new_page(offline=True)
+    page.goto((dataset.output_directory / "report.html").as_uri())
+    return page
 
 
 def write_csv(path, lines):
@@ -84,6 +81,18 @@ def test_report_shows_the_numbers_and_exclusions_of_evaluate(page, dataset):
         row = page.locator("#probe-probe tr").filter(has=page.get_by_role("cell", name=quality, exact=True))
         expected = [text for area in areas for text in (area.format_value(), area.format_difference())]
         assert [text.strip() for text in row.locator("td").all_text_contents()] == [quality, *expected]
+
+
+def test_report_shows_the_thresholds_of_evaluate(page, dataset):
+    rows = [row.locator("td").all_inner_texts() for row in page.locator("#thresholds tr").all()[1:]]
+    quality = rows[0][0]
+    entries = [entry for entry in faceworth.evaluate(dataset.output_directory).thresholds if entry.quality == quality]
+    assert [float(row[1]) for row in rows] == [entry.min_quality for entry in entries]
+    assert [row[2:] for row in rows] == [[f"{entry.discard:.1%}", f"{entry.fnmr:.2%}"] for entry in entries]
+
+
+def test_report_with_a_flagged_photo_names_the_review_command(page, dataset):
+    assert page.locator("#review code").inner_text() == f"faceworth review {dataset.output_directory} --out review.html"
 
 
 def test_report_counts_the_selected_references_that_miss_a_limit(page, dataset):

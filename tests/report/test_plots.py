@@ -1,10 +1,9 @@
 import numpy as np
 import pyarrow as pa
 import pytest
-from scipy.stats import spearmanr
 
 from faceworth.evaluation.results import Evaluation
-from faceworth.report.plots import compute_spearman, list_plots
+from faceworth.report.plots import list_plots
 
 
 def plot_distributions(datasets, qualities):
@@ -30,8 +29,3 @@ def test_distribution_accepts_constant_missing_and_infinite_scores():
     qualities = {"constant": np.full(4, 7.0), "missing": np.full(4, np.nan), "some": np.array([1, np.inf, 2, np.nan])}
     panels = plot_distributions(["a", "a", "a", "b"], qualities)
     assert {panel.name: [line.y.sum() for line in panel.marks] for panel in panels} == {"constant": [1, 1], "some": [1]}
-
-
-def test_rank_correlation_equals_scipy():
-    x, y = np.random.default_rng(0).integers(0, 9, (2, 200))
-    assert compute_spearman(x, x + y) == pytest.approx(spearmanr(x, x + y).statistic)

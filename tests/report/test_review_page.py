@@ -79,7 +79,7 @@ def save_table(page, path):
     with page.expect_download() as download:
         page.keyboard.press("s")
     download.value.save_as(path)
-    assert page.locator("#label-command").inner_text().endswith(f"/{download.value.suggested_filename}")
+    assert page.locator("#label-command").text_content().endswith(f"/{download.value.suggested_filename}")
     page.keyboard.press("Escape")
     with open(path, encoding="utf-8-sig", newline="") as file:
         header, *rows = csv.reader(file)
@@ -235,6 +235,7 @@ def test_chained_merges_end_in_one_subject_and_a_photos_own_decision_wins(page, 
 
     expected = {f"006/{index}": ("move", "002") for index in range(IMAGES_PER_SUBJECT)}
     expected |= {f"004/{index}": ("keep", "") for index in range(IMAGES_PER_SUBJECT)}  # Not its suspect, 003/1
+    expected |= {f"002/{index}": ("keep", "") for index in range(IMAGES_PER_SUBJECT)}
     assert save_table(page, tmp_path / "table.csv") == expected | {"001/1": ("drop", "")}
 
 

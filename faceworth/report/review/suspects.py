@@ -15,15 +15,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from faceworth.filesystem import parquet_files
+from faceworth.report.ranks import rank_within_groups
 from faceworth.schemas.columns import FLAGS, cast_to_schema, create_labels_schema
 from faceworth.scoring.expectation import OUTLIER_THRESHOLD
-from faceworth.storage.labels import find_variants, has_flag, has_value, list_label_files
+from faceworth.storage.labels import find_excluded_rows, find_variants, has_flag, has_value, list_label_files
 from faceworth.storage.run_reader import iter_labels_with_digests
 
 EXAMPLES_PER_SUBJECT = 3  # The default number of references. Seven faces then fit into one row of the page.
 MAX_PAIRED_IMAGES = 200_000  # A merge needs each image's id in the page. These are about 20 MB.
 
-_SUSPECT_FLAGS = ("wrong_subject", "weak_reference")
+# A repeated photo needs no decision, because its best copy stays.
+REVIEWED_FLAGS = tuple(flag for flag in FLAGS if flag != "duplicate_image")
+
+_SUSPECT_FLAGS = ("wrong_subject", "weak_reference")  # They are on the photo that causes them.
 _FLAGS_ABOUT_THE_IMAGE = tuple(flag for flag in FLAGS if flag != "duplicate_subject")
 _SEPARATOR = "\0"  # Between a data set's name, which cannot contain it, and a name in that data set
 _DECISION_COLUMNS = (
@@ -79,22 +83,22 @@ class Suspects:
     paired_images: pa.Table
 
 
-def select_suspects(output_directory: str, kept_images: pa.Table, limit: int) -> Suspects:
+def select_suspects(output_directory: str, earlier_corrections: pa.Table, limit: int) -> Suspects:
     """Return at most `limit` photos and at most `limit` pairs of the run in `output_directory`.
 
     Args:
         output_directory: The output of `label`.
-        kept_images: The `dataset` and `sample_id` of the images that an earlier review has kept.
+        earlier_corrections: The run's table from `read_corrections`.
         limit: The maximum number of photos, and of pairs.
     """
-    kept_keys = _join_names(kept_images["dataset"], kept_images["sample_id"]).combine_chunks()
+    corrected_keys = _join_names(earlier_corrections["labelled_dataset"], earlier_corrections["labelled_sample_id"])
     selection = _TableAccumulator(lambda photos: photos.sort_by(_REVIEW_ORDER).slice(0, limit))
     duplicates = _DuplicateSubjects()
     photo_count = 0
     for path in list_label_files(output_directory):
         photos = _select_photos(parquet_files.read_table(path, [*_DECISION_COLUMNS, "source_sample_id"]))
         duplicates.add_photos(photos)
-        suspect_photos = photos.filter(_find_suspect_photos(photos, kept_keys))
+        suspect_photos = photos.filter(_find_suspect_photos(photos, corrected_keys))
         photo_count += len(suspect_photos)
         selection.add_table(_append_margins(suspect_photos))
 
@@ -214,22 +218,23 @@ class _PhotoCollector:
 
 def _select_photos(labels: pa.Table) -> pa.Table:
     """Return the rows that are neither variants nor excluded, with the keys `_image` and `_subject`."""
-    is_photo = ~find_variants(labels) & ~has_value(labels, "status", "excluded")
+    is_photo = ~find_variants(labels) & ~find_excluded_rows(labels)
     photos = cast_to_schema(labels, _PHOTO_SCHEMA).filter(is_photo)
     photos = photos.append_column("_image", _join_names(photos["dataset"], photos["sample_id"]))
     return photos.append_column("_subject", _join_names(photos["dataset"], photos["subject"]))
 
 
-def _find_suspect_photos(photos: pa.Table, kept_keys: pa.Array) -> np.ndarray:
+def _find_suspect_photos(photos: pa.Table, corrected_keys: pa.ChunkedArray) -> np.ndarray:
     """Return a mask of the photos that are flagged themselves, or whose subject has no two photos that agree.
 
-    In such a subject only the probes have a flag, although the reference is as likely to be the wrong photo.
+    In such a subject only the probes have a flag, although the reference is as likely to be the wrong photo. A
+    correction clears flags but leaves the similarity, so `corrected_keys` tells which photos are settled.
     """
     is_dissimilar = photos["subject_similarity"].to_numpy() < OUTLIER_THRESHOLD
     is_involved = has_flag(photos, "wrong_reference") | has_value(photos, "role", "reference")
     is_disputed = is_dissimilar & is_involved
     if is_disputed.any():
-        is_disputed &= ~np.asarray(pc.is_in(photos["_image"], kept_keys))
+        is_disputed &= ~np.asarray(pc.is_in(photos["_image"], corrected_keys))
     return has_flag(photos, *_SUSPECT_FLAGS) | is_disputed
 
 
@@ -242,9 +247,7 @@ def _append_margins(photos: pa.Table) -> pa.Table:
 def _select_examples(candidates: pa.Table) -> pa.Table:
     """Return each subject's unflagged references, and after them its best probes, up to EXAMPLES_PER_SUBJECT."""
     candidates = candidates.sort_by(_EXAMPLE_ORDER)
-    subject_indices = candidates["_subject"].combine_chunks().dictionary_encode().indices.to_numpy()
-    ranks_in_subject = np.arange(len(candidates)) - np.searchsorted(subject_indices, subject_indices)
-    return candidates.filter(ranks_in_subject < EXAMPLES_PER_SUBJECT)
+    return candidates.filter(rank_within_groups(candidates, ["_subject"]) < EXAMPLES_PER_SUBJECT)
 
 
 def _join_names(datasets: pa.ChunkedArray, names: pa.ChunkedArray) -> pa.ChunkedArray:

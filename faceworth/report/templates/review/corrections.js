@@ -90,13 +90,15 @@ function computeCorrections(data, log) {
   const decidedItems = data.items.filter((item) => log.getDecision(item) !== null);
 
   for (const subject of data.subjects.filter((subject) => merges.isMerged(subject))) {
-    subject.images.forEach((image) => table.moveImage(image, subject));
+    subject.images.forEach((image) => table.moveImage(image, merges.resolveSubject(subject)));
   }
   for (const item of decidedItems) {
     if (item.kind === "photo") {
       applyPhotoDecision(table, data, item, log.getDecision(item));
     } else if (log.getDecision(item).action === "keep") {
-      keepSubjects(table, [data.subjects[item.left], data.subjects[item.right]]);
+      // If one of the two is merged, the subject that receives its images is the one to confirm.
+      keepSubject(table, merges.resolveSubject(data.subjects[item.left]));
+      keepSubject(table, merges.resolveSubject(data.subjects[item.right]));
     }
   }
   return table.listCorrections().map((correction) => {
@@ -117,11 +119,10 @@ function applyPhotoDecision(table, data, item, decision) {
   }
 }
 
-/** Confirm that `subjects` are different people. `keep` clears every flag, so images with other flags get no row. */
-function keepSubjects(table, subjects) {
-  for (const subject of subjects) {
-    subject.images.filter((image) => !image.isFlagged).forEach((image) => table.keepImage(image));
-  }
+/** Confirm that `subject` is a person of its own. `keep` clears every flag, so images with other flags get no row. */
+function keepSubject(table, subject) {
+  const unflaggedImages = subject.images.filter((image) => !image.isFlagged);
+  unflaggedImages.forEach((image) => table.keepImage(image));
 }
 
 /** Return the CSV file. Its byte order mark makes spreadsheets read it as UTF-8. */

@@ -31,7 +31,10 @@ function createElement(tagName, className, ...children) {
 
 /** Return `text` in an element that keeps its writing direction from affecting the text around it. */
 function createName(text) {
-  const element = createElement("bdi", "name", text);
+  const element = createElement("bdi", "name");
+  for (const part of text.split(/(?<=[/_])/)) {
+    element.append(part, document.createElement("wbr")); // A long path wraps after its separators.
+  }
   element.title = text;
   return element;
 }
@@ -77,7 +80,8 @@ class ItemRenderer {
   }
 
   #createButton(command) {
-    const button = createElement("button", "", createElement("kbd", "", command.key.toUpperCase()), ` ${command.title}`);
+    const keyLabel = createElement("kbd", "", command.key.toUpperCase());
+    const button = createElement("button", "", keyLabel, ` ${command.title}`);
     button.dataset.action = command.action;
     return button;
   }
@@ -89,9 +93,10 @@ class ItemRenderer {
     const suspectPanel = createElement(
       "div",
       "suspect",
+      createElement("h2", "", this.#describeSuspicion(item)),
       this.#createImage(face),
+      createElement("p", "details", this.#describeDetails(item, face)),
       createName(face.sampleId),
-      createElement("p", "reason", this.#describeReason(item, face)),
     );
     if (item.resembledSubject === null) {
       return [ownPanel, suspectPanel, createElement("div", "subject absent", "It resembles no other subject.")];
@@ -100,25 +105,22 @@ class ItemRenderer {
     return [ownPanel, suspectPanel, this.#createSubjectPanel("Resembles", resembledSubject)];
   }
 
-  #describeReason(item, face) {
-    const reasons = [];
+  #describeSuspicion(item) {
     if (item.flags.includes("wrong_subject")) {
-      reasons.push("another person?");
-    } else if (item.flags.includes("weak_reference")) {
-      reasons.push("a poor match");
-    } else {
-      reasons.push("no two photos agree");
+      return "Another person?";
     }
-    if (face.role === "reference") {
-      reasons.push("a reference");
-    }
+    return item.flags.includes("weak_reference") ? "A weak reference" : "No two photos agree";
+  }
+
+  #describeDetails(item, face) {
+    const details = [face.role];
     if (item.flags.includes("duplicate_image")) {
-      reasons.push("a repeated photo");
+      details.push("repeated");
     }
     if (item.similarity !== null) {
-      reasons.push(`similarity\u00A0${item.similarity.toFixed(2)}`);
+      details.push(`similarity ${item.similarity.toFixed(2)}`);
     }
-    return reasons.join(" · ");
+    return details.join(" · ");
   }
 
   #createPairPanels(item) {

@@ -49,7 +49,8 @@ function renderPage() {
 function renderStatus(pageStart, pageStop) {
   const itemCount = data.items.length;
   const decidedCount = data.items.filter((item) => log.getDecision(item) !== null).length;
-  document.getElementById("progress").textContent = `${formatCount(decidedCount)} of ${formatCount(itemCount)} decided`;
+  const progress = `${formatCount(decidedCount)} of ${formatCount(itemCount)} decided`;
+  document.getElementById("progress").textContent = decidedCount === itemCount ? `${progress}. Save them:` : progress;
   document.getElementById("progress-bar").value = decidedCount / itemCount;
   document.getElementById("page-position").textContent =
     `Rows ${formatCount(pageStart + 1)} to ${formatCount(pageStop)} of ${formatCount(itemCount)}`;
@@ -144,7 +145,8 @@ function saveCorrections() {
   document.getElementById("saved-file").textContent = fileName;
   document.getElementById("saved-counts").textContent = `Images: ${counts.join(", ")}.`;
   if (data.labelCommand !== null) {
-    document.getElementById("label-command").textContent = `${data.labelCommand} ~/Downloads/${fileName}`;
+    const words = `${data.labelCommand} ~/Downloads/${fileName}`.split(/(?<= )/);
+    document.getElementById("label-command").replaceChildren(...words.map((word) => createElement("span", "", word)));
   }
   saveDialog.showModal();
 }
