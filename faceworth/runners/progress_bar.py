@@ -2,14 +2,15 @@
 
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 
 from tqdm.auto import tqdm
 
 from faceworth.schemas.errors import StorageError
 from faceworth.schemas.job import Job
-from faceworth.storage.progress import Progress, ProgressReader, Stage, get_update_interval
+from faceworth.storage.progress import ProgressReader, Stage, get_update_interval
 
 _DESCRIPTIONS = {
     Stage.LISTING: "Listing",
@@ -24,13 +25,66 @@ _DESCRIPTIONS = {
     Stage.LABELS: "Writing rows",
     Stage.PUBLISHING: "Publishing",
 }
+_LONG_STAGES = (Stage.EMBEDDING, Stage.VARIANTS)
+_SHORT_STAGE_DELAY_SECONDS = 2  # The other stages often end before a bar could be read.
+_TASK_POLL_SECONDS = 5  # Each poll lists a directory, and a task takes longer than this.
+_TERMINAL_REFRESH_SECONDS = 0.2
+_LOG_REFRESH_SECONDS = 10  # A log file needs few lines.
+_RATE_SMOOTHING = 0.02  # Workers report in bursts, so the rate is averaged over many updates.
+
+
+@dataclass(frozen=True)
+class _BarState:
+    """What the bar shows. Another description starts a new bar."""
+
+    description: str
+    unit: str
+    completed_count: int
+    total_count: int  # 0 if unknown
+    delay_seconds: float = 0
+
+
+def show_progress_bar(job: Job) -> AbstractContextManager[None]:
+    """Display the progress that the workers of `job` report, on stderr, until the context exits."""
+    reader = ProgressReader(job)
+
+    def read_state() -> _BarState | None:
+        progress = reader.read_progress()
+        if progress is None:
+            return None
+        delay_seconds = 0 if progress.stage in _LONG_STAGES else _SHORT_STAGE_DELAY_SECONDS
+        description = _DESCRIPTIONS[progress.stage]
+        return _BarState(description, " images", progress.completed_count, progress.total_count, delay_seconds)
+
+    return _show_bar(read_state, get_update_interval(job))
+
+
+def show_task_progress(
+    read_counts: Callable[[], tuple[int, int] | None], description: str, unit: str
+) -> AbstractContextManager[None]:
+    """Display the progress of any graph, on stderr, until the context exits.
+
+    Args:
+        read_counts: Returns the numbers of completed tasks and of all tasks, or None while they are unknown.
+        description: The text before the bar.
+        unit: The name of the tasks, after a space.
+    """
+
+    def read_state() -> _BarState | None:
+        counts = read_counts()
+        if counts is None:
+            return None
+        completed_count, total_count = counts
+        return _BarState(description, unit, completed_count, total_count)
+
+    return _show_bar(read_state, _TASK_POLL_SECONDS)
 
 
 @contextmanager
-def show_progress_bar(job: Job) -> Iterator[None]:
-    """Display the progress that the job's workers report, on stderr, until the context exits."""
+def _show_bar(read_state: Callable[[], _BarState | None], interval_seconds: float) -> Iterator[None]:
     stop_event = threading.Event()
-    thread = threading.Thread(target=_poll_progress, args=(job, stop_event), name="faceworth-progress", daemon=True)
+    arguments = (read_state, interval_seconds, stop_event)
+    thread = threading.Thread(target=_poll_state, args=arguments, name="faceworth-progress", daemon=True)
     thread.start()
     try:
         yield
@@ -39,32 +93,35 @@ def show_progress_bar(job: Job) -> Iterator[None]:
         thread.join()
 
 
-def _poll_progress(job: Job, stop_event: threading.Event) -> None:
-    reader = ProgressReader(job)
-    stage = None
+def _poll_state(
+    read_state: Callable[[], _BarState | None], interval_seconds: float, stop_event: threading.Event
+) -> None:
+    description = None
     bar = tqdm(disable=True)
-    while not stop_event.wait(get_update_interval(job)):
-        with suppress(OSError, StorageError):  # A finished job deletes the files.
-            if progress := reader.read_progress():
-                if progress.stage != stage:
-                    bar.close()
-                    stage = progress.stage
-                    bar = _create_bar(progress)
-                bar.update(progress.completed_count - bar.n)
+    while not stop_event.wait(interval_seconds):
+        try:
+            state = read_state()
+            if state is None:
+                continue
+            if state.description != description:
+                bar.close()
+                description = state.description
+                bar = _create_bar(state)
+            bar.update(state.completed_count - bar.n)
+        except (OSError, StorageError):  # A finished job deletes the files.
+            continue
     bar.close()
 
 
-def _create_bar(progress: Progress) -> tqdm:
+def _create_bar(state: _BarState) -> tqdm:
     return tqdm(
-        desc=_DESCRIPTIONS[progress.stage],
-        total=progress.total_count or None,
-        initial=progress.completed_count,
-        unit=" images",
-        smoothing=0.02,
+        desc=state.description,
+        total=state.total_count or None,
+        initial=state.completed_count,
+        unit=state.unit,
+        smoothing=_RATE_SMOOTHING,
         miniters=0,
-        mininterval=0.2 if sys.stderr.isatty() else 10,  # A log file needs few lines.
-        delay=0
-        if progress.stage in (Stage.EMBEDDING, Stage.VARIANTS)
-        else 2,  # The other stages are often too short for a bar.
+        mininterval=_TERMINAL_REFRESH_SECONDS if sys.stderr.isatty() else _LOG_REFRESH_SECONDS,
+        delay=state.delay_seconds,
         leave=False,
     )

@@ -6,16 +6,22 @@ import re
 from enum import Enum
 
 from faceworth import filesystem
-from faceworth.filesystem.directories import walk_files
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.run import Run
 
 OWNER_FILE = ".faceworth"  # Marks an output directory, and contains the id of the only job that may publish in it
 _RUN_ENTRIES = (
-    *("labels", "scores", "qualities", "embeddings", "training-subjects"),
-    *("run.json", ".staging", ".lock", OWNER_FILE),
+    "labels",
+    "scores",
+    "qualities",
+    "embeddings",
+    "training-subjects",
+    "run.json",
+    ".staging",
+    ".lock",
+    OWNER_FILE,
 )
-_SIGNATURE_BYTES = 4096
+_SIGNATURE_BYTES = 4096  # At each end of a file. Every kind's pattern lies within them.
 
 
 class OutputKind(Enum):
@@ -40,17 +46,12 @@ def validate_output_file(path: str, option: str, kind: OutputKind | None, run: R
     validate_outside_runs(path, option)
     if run and resolve_links(path) in map(resolve_links, _list_input_paths(run)):
         raise FaceworthError(f"{option} {path} is an input of the run; choose another path")
-    change_token = filesystem.get_change_token(path)
-    is_other_file = filesystem.parse_file_size(change_token) and not (kind and has_signature(path, kind))
-    if is_other_file or (not change_token and os.path.lexists(path)):
+    if not _is_replaceable(path, kind):
         raise FaceworthError(f"{option} {path} exists and would be lost; move it or choose another path")
 
 
-def validate_new_directory(path: str, option: str, run: Run) -> None:
-    """Raise FaceworthError unless `path` is new or empty, and is outside of the inputs of `run`."""
-    validate_outside_runs(path, option)
-    if filesystem.is_file(path) or any(walk_files(path)):
-        raise FaceworthError(f"{option} {path} must be a new or empty directory")
+def validate_outside_inputs(path: str, option: str, run: Run) -> None:
+    """Raise FaceworthError if the directory `path` is, or is below, an input of `run`."""
     for directory in _list_input_paths(run):
         if f"{resolve_links(path)}/".startswith(f"{resolve_links(directory)}/"):
             raise FaceworthError(f"{option} {path} is inside the input {directory}, so a rerun would label its files")
@@ -61,17 +62,18 @@ def validate_outside_runs(path: str, option: str) -> None:
     components = resolve_links(path).split("/")
     for index, name in enumerate(components):
         directory = "/".join(components[:index])
-        if name in _RUN_ENTRIES and any(filesystem.is_file(f"{directory}/{n}") for n in (OWNER_FILE, "run.json")):
-            raise FaceworthError(f"{option} {path} is among the own files of the run in {directory}")
+        if name in _RUN_ENTRIES and _is_output_directory(directory):
+            raise FaceworthError(f"{option} {path} is among the files of the run in {directory}")
 
 
 def has_signature(path: str, kind: OutputKind) -> bool:
     """Return whether `path` is an earlier output of `kind`."""
     if not filesystem.is_file(path):
         return False
-    size = filesystem.get_file_size(path)
-    ends = (filesystem.read_bytes(path, start, _SIGNATURE_BYTES) for start in (0, max(size - _SIGNATURE_BYTES, 0)))
-    return bool(re.search(kind.value, b"".join(ends)))
+    tail_offset = max(filesystem.get_file_size(path) - _SIGNATURE_BYTES, 0)
+    head = filesystem.read_bytes(path, 0, _SIGNATURE_BYTES)
+    tail = filesystem.read_bytes(path, tail_offset, _SIGNATURE_BYTES)
+    return re.search(kind.value, head + tail) is not None
 
 
 def resolve_links(path: str) -> str:
@@ -82,6 +84,26 @@ def resolve_links(path: str) -> str:
     return filesystem.normalize_path(os.path.realpath(path))
 
 
+def _is_replaceable(path: str, kind: OutputKind | None) -> bool:
+    change_token = filesystem.get_change_token(path)
+    if not change_token:
+        return not os.path.lexists(path)  # It may be a directory, a special file or a broken link.
+    if filesystem.parse_file_size(change_token) == 0:
+        return True
+    return kind is not None and has_signature(path, kind)
+
+
+def _is_output_directory(directory: str) -> bool:
+    return filesystem.is_file(f"{directory}/{OWNER_FILE}") or filesystem.is_file(f"{directory}/run.json")
+
+
 def _list_input_paths(run: Run) -> list[str]:
-    sources = [source["path"] for source in run.inputs] if run.options["inputs"] else []
-    return list(filter(None, [*sources, run.options.get("reference_list")]))
+    """Return the files and directories that a rerun would read."""
+    paths = []
+    if run.options["inputs"]:  # The input of a run on a PCollection has only the base directory of its URIs.
+        paths += [source["path"] for source in run.inputs]
+    for option_name in ("reference_list", "corrections"):
+        path = run.options.get(option_name)
+        if path:
+            paths.append(path)
+    return paths

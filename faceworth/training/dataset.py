@@ -8,8 +8,9 @@ import pyarrow as pa
 import torch
 from PIL import Image
 
-from faceworth.readers.crops import iter_training_rows, read_crops
+from faceworth.readers.crops import list_crop_parts, read_crop_rows, read_crops
 from faceworth.readers.extraction_cache import ExtractionCache
+from faceworth.readers.row_selection import RowSelection
 from faceworth.schemas.options import PathLike
 from faceworth.scoring.utility import compute_band_indices
 
@@ -42,7 +43,9 @@ class FaceDataset(torch.utils.data.Dataset):
         no_face_as_zero: bool = False,
         transform: Callable[[Image.Image], Any] | None = None,
     ) -> None:
-        self.rows = pa.concat_tables(iter_training_rows(out, split, keep_wrong_subject, no_face_as_zero))
+        selection = RowSelection(split, keep_wrong_subject, no_face_as_zero)
+        tables = [selection.select_quality_rows(read_crop_rows(part)) for part in list_crop_parts(out)]
+        self.rows = pa.concat_tables(tables)
         self._transform = transform
         self._extraction_cache = ExtractionCache()
 
@@ -50,7 +53,8 @@ class FaceDataset(torch.utils.data.Dataset):
         return len(self.rows)
 
     def __getitem__(self, index: int) -> tuple[Any, float]:
-        row = self.rows.slice(range(len(self))[index], 1)
+        row_index = range(len(self))[index]  # Resolves a negative index, and raises IndexError as a list does
+        row = self.rows.slice(row_index, 1)
         (crop,) = read_crops(row, self._extraction_cache.read_images)
         label = float(row["label"][0].as_py())
         if self._transform:
@@ -60,6 +64,7 @@ class FaceDataset(torch.utils.data.Dataset):
     @property
     def weights(self) -> torch.Tensor:
         """A sampling weight for each item. Every band has the same total, and the mean is 1."""
-        bands = compute_band_indices(self.rows["label"].to_numpy())
-        counts = np.bincount(bands)
-        return torch.from_numpy(len(bands) / (np.count_nonzero(counts) * counts[bands]))
+        band_indices = compute_band_indices(self.rows["label"].to_numpy())
+        band_sizes = np.bincount(band_indices)
+        band_count = np.count_nonzero(band_sizes)
+        return torch.from_numpy(len(self) / (band_count * band_sizes[band_indices]))

@@ -18,6 +18,7 @@ import faceworth
 from benchmarks.synthetic import write_crops
 from faceworth.cli import main
 from faceworth.runners.dataflow import DataflowRunner
+from faceworth.runners.dataflow_storage import WorkerStorage
 from faceworth.schemas.hardware import Hardware
 
 JOB = {"id": "2027-01-04_1", "projectId": "p", "location": "europe-west4", "name": "n"}
@@ -60,12 +61,46 @@ def service(monkeypatch):
         server.shutdown()
 
 
-def submit_job(dataset, service, options=(), beam_options=()):
+def create_cloud_options(dataset, service):
     for name in ("temp", "staging"):
         (dataset.directory / name).mkdir(exist_ok=True)
     cloud = ["--project=p", "--region=europe-west4", f"--temp_location={dataset.directory}/temp", "--no_auth"]
     cloud += [f"--staging_location={dataset.directory}/staging", f"--dataflow_endpoint={service.endpoint}"]
+    return cloud
+
+
+def submit_job(dataset, service, options=(), beam_options=()):
+    cloud = create_cloud_options(dataset, service)
     return main(dataset.format_arguments("--runner=dataflow", *options, "--", *cloud, *beam_options))
+
+
+def test_export_is_submitted_with_a_process_for_each_core(dataset, service, capsys):
+    dataset.label()
+    directory = dataset.directory / "export"
+    arguments = ["export", str(dataset.output_directory), "--format=imagefolder", f"--out={directory}"]
+    arguments += ["--runner=dataflow", "--", "--sdk_container_image=example/image"]
+
+    assert main([*arguments, *create_cloud_options(dataset, service), "--dry_run=True"]) == 0
+    assert "submitted nothing" in capsys.readouterr().out
+    assert not list(directory.iterdir())
+
+    service.state = "JOB_STATE_DONE"  # The fake runs no step, so the export must not count as complete.
+    assert main([*arguments, *create_cloud_options(dataset, service)]) == 1
+    assert "ended without completing" in capsys.readouterr().err
+    assert [path.name for path in directory.iterdir()] == ["incomplete-export"]
+    (job,) = service.submitted
+    (pool,) = job["environment"]["workerPools"]
+    assert job["name"].startswith("faceworth-export-")
+    assert pool["machineType"] == "c3d-standard-8"
+    assert pool["numThreadsPerWorker"] == 1
+    assert "no_use_multiple_sdk_containers" not in job["environment"]["experiments"]
+
+
+def test_local_path_is_rejected_for_real_workers():
+    storage = WorkerStorage(reads_local_files=False, has_own_environment=False)
+    storage.validate_paths(["gs://bucket/out"])
+    with pytest.raises(faceworth.FaceworthError, match="cannot access /photos/a.png"):
+        storage.validate_paths(["gs://bucket/out", "/photos/a.png"])
 
 
 def test_gpu_job_is_submitted_with_its_options_and_packages(dataset, service, capsys):

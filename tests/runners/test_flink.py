@@ -21,6 +21,7 @@ from tests.helpers import (
     format_options,
     label_embeddings,
     make_embedding_rows,
+    read_files,
     read_rows_by_id,
     run_cli,
     wait_until,
@@ -124,6 +125,10 @@ def test_embedded_cluster_gives_the_local_labels(data_directory, real_models, tm
     assert (tmp_path / "out/report.html").exists()
     faceworth.label(tmp_path / "lfw", tmp_path / "local", report=False, **models)
     assert_same_labels(tmp_path / "out", tmp_path / "local")
+
+    row_count = faceworth.export(tmp_path / "out", "imagefolder", tmp_path / "flink export", runner="flink")
+    assert row_count == faceworth.export(tmp_path / "out", "imagefolder", tmp_path / "local export") > 0
+    assert read_files(tmp_path / "flink export") == read_files(tmp_path / "local export")
 
 
 def test_pcollection_in_and_rows_out(tmp_path):

@@ -1,0 +1,1 @@
+"""Writing a run's crops in the formats that trainers read. Nothing here imports Beam."""
