@@ -17,9 +17,9 @@ from faceworth.inference.hardware import get_cpu_count, list_gpus
 from faceworth.inference.loader import ImageLoader
 from faceworth.inference.search import CANVAS_SIDE, ImageTask
 from faceworth.models import serfiq
-from faceworth.models.weights import compute_sha256
+from faceworth.models.file_hash import compute_sha256
 from faceworth.readers.images import read_images
-from faceworth.schemas.job import InferenceConfig, ModelSpec
+from faceworth.schemas.job import InferenceConfig, ModelSet, ModelSpec
 
 
 def create_specs(models: Models) -> list[ModelSpec]:
@@ -50,10 +50,10 @@ def measure_cpu(specs: list[ModelSpec], directory: Path) -> None:
     precisions = ["float32", "int8", "bfloat16"] if has_bfloat16() else ["float32", "int8"]
     for spec in specs:
         networks = {}
-        if spec.kind == "scrfd":
+        if spec is specs[0]:
             networks["OpenVINO"] = load_cpu_network(spec, "float32", CANVAS_SIDE)
             networks["ncnn"] = load_cpu_detector(spec, CANVAS_SIDE)
-        for precision in precisions if spec.kind != "scrfd" else ():
+        for precision in precisions if spec is not specs[0] else ():
             with (
                 mock.patch.dict(os.environ, FACEWORTH_CACHE=str(directory / "plain")),
                 mock.patch("faceworth.inference.backends.openvino_network.apply_winograd"),
@@ -84,7 +84,7 @@ def measure_gpu(specs: list[ModelSpec], directory: Path) -> None:
     pixels = torch.empty(BATCH_SIZE << 18, dtype=torch.uint8, pin_memory=True).numpy()
     loaded = ImageLoader(read_images, has_detector=True).load_images(tasks, pixels, 1 << 26)
     batch = ImageBatch(pixels[: loaded.byte_count], loaded.requests, CANVAS_SIDE, frozenset({"arcface", "facenet"}))
-    loader = GpuLoader(InferenceConfig("cuda", "float16"), specs[0], specs[1:])
+    loader = GpuLoader(InferenceConfig("cuda", "float16"), ModelSet(specs[0], specs[1:]))
     modes = {"Triton and graphs": (True, True), "only graphs": (False, True), "only Triton": (True, False)}
     devices = {
         name: loader.load_device("cuda:0", GpuMode("float16", *mode), BATCH_SIZE) for name, mode in modes.items()

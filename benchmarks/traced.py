@@ -69,9 +69,9 @@ def stub_gpu() -> None:
     from faceworth.inference.batches import take_rows
     from faceworth.inference.embedder import FaceEmbedder
 
-    def load_gpus(_gpus, _config, _detector, comparators, *_):
+    def load_gpus(_gpus, _config, models, *_):
         comparator = SimpleNamespace(dimension=512, runtime=SimpleNamespace(backend="stub", precision="float16"))
-        embedder = FaceEmbedder(None, {spec.name: comparator for spec in comparators})
+        embedder = FaceEmbedder(None, {spec.name: comparator for spec in models.comparators}, {})
         embedder.runtimes = {}
         results = embedder.create_results(256)
         results.faces[:] = np.arange(14)

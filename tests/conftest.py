@@ -136,7 +136,7 @@ def pop_embedded_counts(monkeypatch, small_blocks):
     embed_crops = NeuralComparator.embed_crops
 
     def count_crops(comparator, crops):
-        names.extend([comparator._spec.name] * len(crops))
+        names.extend([comparator.name] * len(crops))
         return embed_crops(comparator, crops)
 
     monkeypatch.setattr(NeuralComparator, "embed_crops", count_crops)

@@ -5,6 +5,7 @@ from statistics import fmean
 from tqdm import tqdm
 
 from faceworth.cli.formatting import format_layouts, format_precisions, format_skipped_references
+from faceworth.inference.config import get_model_precision
 from faceworth.inference.hardware import get_cpu_count
 from faceworth.schemas.stages import Plan
 
@@ -31,7 +32,7 @@ def format_dry_run(plan: Plan) -> str:
 
 def _format_counts(plan: Plan) -> list[str]:
     counts = plan.counts
-    names = ", ".join(_list_model_names(plan))
+    names = ", ".join(spec.name for spec in plan.job.models.crop_models)
     if not plan.job.has_labels:
         return [f"{counts.image_count:,} images; models: {names}"]
     return [
@@ -57,17 +58,13 @@ def _estimate_sizes(plan: Plan) -> dict[str, float]:
 def _format_pending_work(plan: Plan) -> list[str]:
     image_count = plan.pending_image_count + _count_variants(plan)
     device = plan.config.device
-    precisions = {name: plan.config.get_precision(name) for name in _list_model_names(plan)}
+    precisions = {spec.name: get_model_precision(plan.config, spec) for spec in plan.job.models.crop_models}
     lines = [f"To embed: up to {image_count:,} images, on {device} in {format_precisions(precisions)}"]
     if image_count > 0 and device == "cpu":
         core_seconds = image_count * fmean(_CORE_SECONDS_PER_IMAGE[precision] for precision in precisions.values())
         duration = tqdm.format_interval(core_seconds / get_cpu_count())
         lines.append(f"Time: about {duration} on {get_cpu_count()} cores, with models of the default size")
     return lines
-
-
-def _list_model_names(plan: Plan) -> list[str]:
-    return plan.job.comparator_names
 
 
 def _count_probes(plan: Plan) -> int:

@@ -12,6 +12,7 @@ from faceworth.evaluation.qualities import Evaluator
 from faceworth.evaluation.results import Evaluation
 from faceworth.inference.hardware import require_gpus
 from faceworth.models.files import hash_file
+from faceworth.models.handlers import get_comparator_handler
 from faceworth.models.quality_models import resolve_quality_models
 from faceworth.models.specs import resolve_comparator
 from faceworth.schemas.errors import FaceworthError
@@ -133,7 +134,7 @@ def _resolve_backbone(file: PathLike | None, runs: list[Run]) -> ModelSpec:
         (name, parse_name_value_pairs(run.options["comparators"], "--comparator").get(name, ""), comparator)
         for run in runs
         for name, comparator in run.comparators.items()
-        if comparator["kind"] == "onnx"
+        if get_comparator_handler(comparator["kind"]).can_be_backbone
     ]
     if file:
         conventions = {comparator["sha256"]: comparator.get("preprocess") for _, _, comparator in candidates}

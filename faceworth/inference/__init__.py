@@ -1,1 +1,1 @@
-"""From image files to faces, embeddings and SER-FIQ: the only package that runs a network."""
+"""The engine that turns image files into faces, embeddings and scores, and the backends that run its networks."""

@@ -26,9 +26,10 @@ class FaceRequests(NamedTuple):
 
 
 class FaceResults(NamedTuple):
-    """Only `faces`, `face_counts` and `is_certain` are valid in a row that is not `is_complete`.
+    """What the models computed for each image.
 
-    `embeddings` has the comparators' unit vectors side by side, and `serfiq` and `norms` one column for each.
+    In a row that is not `is_complete`, only `faces`, `face_counts` and `is_certain` are valid. `embeddings` has the
+    comparators' unit vectors side by side, and `serfiq` and `norms` have one column for each comparator.
     """
 
     faces: Array
@@ -40,6 +41,7 @@ class FaceResults(NamedTuple):
     embeddings: Array
     serfiq: Array
     norms: Array
+    qualities: Array  # One column for each quality model, in its own units
 
 
 def create_requests(row_count: int) -> FaceRequests:
@@ -57,7 +59,8 @@ def create_requests(row_count: int) -> FaceRequests:
     )
 
 
-def create_results(row_count: int, dimensions: list[int]) -> FaceResults:
+def create_results(row_count: int, dimensions: list[int], quality_model_count: int = 0) -> FaceResults:
+    """Return results without any face, for comparators of the given `dimensions`."""
     return FaceResults(
         faces=np.full((row_count, FACE_LENGTH), np.nan, np.float32),
         face_counts=np.zeros(row_count, np.int32),
@@ -68,24 +71,30 @@ def create_results(row_count: int, dimensions: list[int]) -> FaceResults:
         embeddings=np.zeros((row_count, sum(dimensions)), np.float32),
         serfiq=np.full((row_count, len(dimensions)), np.nan, np.float32),
         norms=np.full((row_count, len(dimensions)), np.nan, np.float32),
+        qualities=np.full((row_count, quality_model_count), np.nan, np.float32),
     )
 
 
 def map_arrays[T: tuple](function: Callable[..., Any], *batches: T) -> T:
     """Apply `function` to the corresponding arrays of `batches`."""
-    return type(batches[0])(*map(function, *batches))
+    batch_type = type(batches[0])
+    results = [function(*arrays) for arrays in zip(*batches, strict=True)]
+    return batch_type(*results)
 
 
 def take_rows[T: tuple](batch: T, rows: int | slice | np.ndarray) -> T:
+    """Return the given `rows` of each array of `batch`. A slice gives views."""
     return map_arrays(lambda array: array[rows], batch)
 
 
 def put_rows[T: tuple](target: T, rows: slice | np.ndarray, source: T) -> None:
+    """Copy each array of `source` into the given `rows` of the same array of `target`."""
     for target_array, source_array in zip(target, source, strict=True):
         target_array[rows] = source_array
 
 
 def concatenate_batches[T: tuple](batches: list[T]) -> T:
+    """Return one batch with the rows of all `batches`, which are on the host."""
     return map_arrays(lambda *arrays: np.concatenate(arrays), *batches)
 
 
@@ -95,4 +104,13 @@ class ImageBatch(NamedTuple):
     pixels: np.ndarray
     requests: FaceRequests
     canvas_side: int
-    comparator_names: frozenset[str]
+    model_names: frozenset[str]  # The comparators and quality models to run
+
+    @property
+    def row_count(self) -> int:
+        """The number of images."""
+        return len(self.requests.levels)
+
+    def select_rows(self, rows: slice) -> "ImageBatch":
+        """Return a batch with only the requests in `rows`. It shares all of the pixels."""
+        return self._replace(requests=take_rows(self.requests, rows))

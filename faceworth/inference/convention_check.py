@@ -11,11 +11,12 @@ import cv2
 import numpy as np
 
 from faceworth.models import onnx_graph
+from faceworth.models.handlers import load_complete_comparator
 from faceworth.models.network import Network
 from faceworth.models.onnxruntime_network import load_onnxruntime_network
-from faceworth.models.serfiq import l2_normalize
 from faceworth.schemas.job import ModelSpec
 from faceworth.schemas.preprocessing import IMAGENET, RAW_PIXELS, UNIT_RANGE, Preprocessing
+from faceworth.scoring.embeddings import l2_normalize
 
 _MIN_SIDE = 64  # A smaller input is not a face recognition model's.
 _MIN_SUBJECTS = 4  # Fewer give no usable standard error.
@@ -57,7 +58,7 @@ class Comparison:
 
 def load_unscaled_network(spec: ModelSpec) -> Network | None:
     """Return the comparator without its preprocessing, or None if its input is too small for faces."""
-    graph, _ = onnx_graph.load_complete_comparator(spec)
+    graph, _ = load_complete_comparator(spec)
     if graph.side < _MIN_SIDE:
         return None
     return load_onnxruntime_network(onnx_graph.apply_preprocessing(graph, RAW_PIXELS))

@@ -6,6 +6,7 @@ import numpy as np
 
 from faceworth.inference.gpu.compatibility import validate_gpu_compatibility
 from faceworth.inference.hardware import select_gpus
+from faceworth.models.handlers import load_graph
 from faceworth.models.network import summarize_error
 from faceworth.models.weights_staging import fetch_staged_weights
 from faceworth.schemas.errors import FaceworthError
@@ -36,7 +37,6 @@ def _load_gpu_network(spec: ModelSpec, gpu: str) -> CropNetwork:
     import torch
 
     from faceworth.inference.backends.torch_network import load_torch_network
-    from faceworth.models.onnx_graph import load_graph
 
     def create_error(error: RuntimeError) -> FaceworthError:
         return FaceworthError(f"{spec.file_name} fails on {gpu} ({summarize_error(error)}); try --device cpu")

@@ -10,8 +10,8 @@ from faceworth.inference.cpu_loading import load_cpu_network
 from faceworth.inference.int8_samples import crop_check_faces
 from faceworth.models.cache import Arrays, load_cached_arrays
 from faceworth.models.network import Network
-from faceworth.models.serfiq import l2_normalize
 from faceworth.schemas.job import ModelSpec
+from faceworth.scoring.embeddings import l2_normalize
 
 # In points of the utility score, for 99% of the probes
 MAX_DRIFT, MAX_FUSED_DRIFT = 2.0, 1.0

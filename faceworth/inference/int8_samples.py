@@ -10,39 +10,56 @@ from PIL import ImageOps
 
 from faceworth.imaging.degradations import DEGRADATIONS, PORTRAIT_SIDE, degrade_portrait
 from faceworth.imaging.sample_faces import SampleFace, build_pyramids, load_sample_faces
-from faceworth.models.comparators import crop_faces
+from faceworth.models.handlers import get_comparator_handler
 from faceworth.schemas.job import ModelSpec
 
-_CALIBRATION_SUBJECT_COUNT = 3
+_CALIBRATION_SUBJECT_COUNT = 3  # Of the eight packaged faces. The check needs the others for non-mated pairs.
+_CALIBRATION_VARIANTS_PER_SUBJECT = 16
+_CHECK_VARIANTS_PER_SUBJECT = 24
 _LANDMARK_JITTER = 2.0  # Standard deviation, in pixels of the portrait
+_UNDEGRADED_INTERVAL = 4  # Every fourth variant has full contrast, so that the calibration sees large activations.
+_MAX_SEVERITY = 4
+_MIRROR_PROBABILITY = 0.5
+# A face's points are two corners of its box, the eyes, the nose and the corners of the mouth. Mirroring swaps sides.
+_MIRRORED_X_INDICES = [1, 0, 3, 2, 4, 6, 5]
+_MIRRORED_Y_INDICES = [0, 1, 3, 2, 4, 6, 5]
 
 
 def crop_calibration_faces(spec: ModelSpec, side: int) -> np.ndarray:
-    return _crop_variants(spec, side, load_sample_faces()[:_CALIBRATION_SUBJECT_COUNT], 16)
+    """Return the crops from which the quantiser takes the ranges of a comparator's activations."""
+    samples = load_sample_faces()[:_CALIBRATION_SUBJECT_COUNT]
+    return _crop_variants(spec, side, samples, _CALIBRATION_VARIANTS_PER_SUBJECT)
 
 
 def crop_check_faces(spec: ModelSpec, side: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the crops, and the subject index of each."""
-    samples, variant_count = load_sample_faces()[_CALIBRATION_SUBJECT_COUNT:], 24
-    return _crop_variants(spec, side, samples, variant_count), np.arange(len(samples)).repeat(variant_count)
+    """Return the crops on which int8 is compared with float32, and the subject index of each."""
+    samples = load_sample_faces()[_CALIBRATION_SUBJECT_COUNT:]
+    crops = _crop_variants(spec, side, samples, _CHECK_VARIANTS_PER_SUBJECT)
+    subject_indices = np.arange(len(samples)).repeat(_CHECK_VARIANTS_PER_SUBJECT)
+    return crops, subject_indices
 
 
 def _crop_variants(spec: ModelSpec, side: int, samples: Sequence[SampleFace], variant_count: int) -> np.ndarray:
-    variants = [variant for sample in samples for variant in _generate_variants(sample, variant_count)]
-    return crop_faces(spec, *build_pyramids(variants), side)
+    variants: list[SampleFace] = []
+    for sample in samples:
+        variants.extend(_generate_variants(sample, variant_count))
+    pyramids, faces = build_pyramids(variants)
+    return get_comparator_handler(spec.kind).crop_faces(pyramids, faces, side)
 
 
 def _generate_variants(sample: SampleFace, count: int) -> Iterator[SampleFace]:
-    """Yield mirrored, misaligned and degraded copies. Every fourth is left undegraded, at full contrast."""
+    """Yield mirrored, misaligned and degraded copies."""
     random = np.random.default_rng(0)
+    original_points = sample.face.reshape(-1, 2)
     for index in range(count):
-        portrait, points = sample.portrait, sample.face.reshape(-1, 2) + random.normal(0, _LANDMARK_JITTER, (7, 2))
-        if index % 4:
-            portrait = degrade_portrait(portrait, random.choice(list(DEGRADATIONS)), int(random.integers(1, 5)))
+        points = original_points + random.normal(0, _LANDMARK_JITTER, original_points.shape)
+        if index % _UNDEGRADED_INTERVAL == 0:
+            portrait = ImageOps.autocontrast(sample.portrait, cutoff=index // _UNDEGRADED_INTERVAL)
         else:
-            portrait = ImageOps.autocontrast(portrait, cutoff=index // 4)
-        if random.random() < 0.5:
+            degradation = random.choice(list(DEGRADATIONS))
+            severity = int(random.integers(1, _MAX_SEVERITY + 1))
+            portrait = degrade_portrait(sample.portrait, degradation, severity)
+        if random.random() < _MIRROR_PROBABILITY:
             portrait = ImageOps.mirror(portrait)
-            xs, ys = PORTRAIT_SIDE - points[[1, 0, 3, 2, 4, 6, 5], 0], points[[0, 1, 3, 2, 4, 6, 5], 1]
-            points = np.column_stack([xs, ys])
+            points = np.column_stack([PORTRAIT_SIDE - points[_MIRRORED_X_INDICES, 0], points[_MIRRORED_Y_INDICES, 1]])
         yield SampleFace(portrait, points.ravel())

@@ -7,11 +7,13 @@ import numpy as np
 
 from faceworth.imaging.decode import EncodedImage, ImageDecodeError
 from faceworth.inference.batches import FaceRequests, create_requests, take_rows
-from faceworth.inference.search import Attempt, ImageTask, plan_attempt
+from faceworth.inference.search import ImageTask, plan_attempt, write_request
 from faceworth.schemas.fingerprints import compute_digest
 
-# (URIs, max_bytes, listed sizes) -> for each URI its bytes, an error message, or its size if that exceeds max_bytes
-type ImageReader = Callable[[Sequence[str], int, Sequence[int]], Iterator[bytes | str | int]]
+# A file's bytes, an error message, or its size if that exceeds the reader's `max_bytes`
+type ReadResult = bytes | str | int
+# (URIs, max_bytes, listed sizes) -> one result for each URI
+type ImageReader = Callable[[Sequence[str], int, Sequence[int]], Iterator[ReadResult]]
 
 _PEAK_BYTES_PER_FILE_BYTE = 2.5  # Of an uncompressed RGB image, which large files mostly are
 
@@ -33,6 +35,8 @@ class LoadedImages:
 
 @dataclass(frozen=True)
 class ImageLoader:
+    """Prepares the images of tasks for the embedder. It can be pickled."""
+
     read_images: ImageReader
     has_detector: bool
     decodes: bool = True  # False computes only the digests.
@@ -40,56 +44,52 @@ class ImageLoader:
     def load_images(self, tasks: Sequence[ImageTask], pixels: np.ndarray, max_bytes: int) -> LoadedImages:
         """Decode pyramids into `pixels`, using at most about `max_bytes` of other memory."""
         loaded = LoadedImages(create_requests(len(tasks)))
-        files = self.read_images([task.uri for task in tasks], max_bytes, [task.file_size for task in tasks])
-        for index, task in enumerate(tasks):
-            # No variable refers to a file while the next one is read.
-            if not self._load_image(index, task, next(files), pixels, max_bytes, loaded):
+        uris = [task.uri for task in tasks]
+        file_sizes = [task.file_size for task in tasks]
+        files = self.read_images(uris, max_bytes, file_sizes)
+        for task in tasks:
+            # No variable refers to a file's bytes while the next file is read.
+            was_added = self._add_image(loaded, task, next(files), pixels, max_bytes)
+            if not was_added:
                 break
         loaded.requests = take_rows(loaded.requests, np.array(loaded.decoded_indices, int))
         return loaded
 
-    def _load_image(
-        self,
-        index: int,
-        task: ImageTask,
-        data: bytes | str | int,
-        pixels: np.ndarray,
-        max_bytes: int,
-        loaded: LoadedImages,
+    def _add_image(
+        self, loaded: LoadedImages, task: ImageTask, data: ReadResult, pixels: np.ndarray, max_bytes: int
     ) -> bool:
-        """Add the image to `loaded`, or return False if there is no room for it."""
+        """Add the next task's image or its error to `loaded`, or return False if it exceeds a memory limit."""
+        index = len(loaded.digests)
         if isinstance(data, int):
             loaded.required_bytes = int(_PEAK_BYTES_PER_FILE_BYTE * data)
             return False
         if isinstance(data, str):
             loaded.errors[index] = data
-        elif self.decodes:
-            try:
-                image = EncodedImage(data)
-                attempt = plan_attempt(task, image, self.has_detector)
-                if (peak_bytes := image.estimate_peak_bytes(attempt.source.reduction)) > max_bytes:
-                    loaded.required_bytes = peak_bytes
-                    return False
-                if (stop := loaded.byte_count + attempt.source.compute_bytes(image)) > len(pixels):
-                    return False
-                loaded.requests.levels[index] = attempt.source.write_pyramid(image, pixels, loaded.byte_count)
-                _write_request(loaded.requests, index, task, image, attempt)
-                loaded.decoded_indices.append(index)
-                loaded.byte_count = stop
-            except ImageDecodeError as error:
-                loaded.errors[index] = str(error)
-        loaded.digests.append(compute_digest(data) if isinstance(data, bytes) else None)
+            loaded.digests.append(None)
+            return True
+        try:
+            if self.decodes and not self._decode_image(loaded, task, EncodedImage(data), pixels, max_bytes):
+                return False
+        except ImageDecodeError as error:
+            loaded.errors[index] = str(error)
+        loaded.digests.append(compute_digest(data))
         return True
 
-
-def _write_request(requests: FaceRequests, index: int, task: ImageTask, image: EncodedImage, attempt: Attempt) -> None:
-    requests.image_sizes[index], requests.face_counts[index] = image.size, task.face_count
-    requests.ranks[index] = task.rank
-    requests.min_box_widths[index], requests.extent_limits[index] = attempt.min_box_width, attempt.extent_limits
-    for array, value in (
-        (requests.faces, attempt.face),
-        (requests.windows, attempt.window),
-        (requests.hints, attempt.hint),
-    ):
-        if value is not None:
-            array[index] = value
+    def _decode_image(
+        self, loaded: LoadedImages, task: ImageTask, image: EncodedImage, pixels: np.ndarray, max_bytes: int
+    ) -> bool:
+        """Write the next task's pyramid and request, or return False if they exceed `max_bytes` or `pixels`."""
+        index = len(loaded.digests)
+        attempt = plan_attempt(task, image, self.has_detector)
+        peak_bytes = image.estimate_peak_bytes(attempt.source.reduction)
+        if peak_bytes > max_bytes:
+            loaded.required_bytes = peak_bytes
+            return False
+        new_byte_count = loaded.byte_count + attempt.source.compute_bytes(image)
+        if new_byte_count > len(pixels):
+            return False
+        loaded.requests.levels[index] = attempt.source.write_pyramid(image, pixels, loaded.byte_count)
+        write_request(loaded.requests, index, task, image, attempt)
+        loaded.decoded_indices.append(index)
+        loaded.byte_count = new_byte_count
+        return True

@@ -9,6 +9,7 @@ from array_api_compat import array_namespace
 from faceworth.imaging.arrays import Array
 from faceworth.models.network import LinearLayer
 from faceworth.schemas.options import SerFiq
+from faceworth.scoring.embeddings import l2_normalize
 
 PASS_COUNT = 100
 _GROUP_COUNT = 15  # Of six or seven masks. The partial products of larger groups overflow the CPU cache.
@@ -19,11 +20,6 @@ _CPU_SLICE_ROWS, _GPU_SLICE_ROWS = 8, 64  # Images whose passes are in memory at
 def draw_masks(feature_count: int, rate: float, seed: int, layer: int = 0) -> np.ndarray:
     """Return which features each pass keeps. The masks are the same for every image, worker and device."""
     return np.random.default_rng([seed, layer]).random((PASS_COUNT, feature_count)) >= rate
-
-
-def l2_normalize(vectors: Array) -> Array:
-    xp = array_namespace(vectors)
-    return vectors / xp.clip(xp.linalg.vector_norm(vectors, axis=-1, keepdims=True), min=1e-12)
 
 
 def compute_serfiq(passes: Array) -> Array:

@@ -1,28 +1,32 @@
 """The default weights, downloaded once from upstream and verified."""
 
-import hashlib
 import os
 import shutil
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import pooch
-import requests
 from filelock import FileLock
 
 from faceworth.models.cache import get_cache_directory
+from faceworth.models.file_hash import compute_sha256
 from faceworth.schemas.errors import WeightsDownloadError
+
+_DOWNLOAD_TIMEOUT_SECONDS = 20  # For a connection or a read, so that a machine without internet fails soon
 
 
 @dataclass(frozen=True)
 class Download:
+    """A file at an upstream address."""
+
     url: str
     sha256: str
 
 
 @dataclass(frozen=True)
 class Weights:
+    """A default model's file."""
+
     file: str
     sha256: str
     source: Download  # The file itself, or a zip that contains it
@@ -45,38 +49,55 @@ DEFAULTS = {
 }
 
 
-def compute_sha256(path: str | Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def fetch_weights(weights: Weights) -> Path:
-    """Return a verified copy from faceworth's, InsightFace's or torch's cache, downloading it if there is none."""
-    target = get_cache_directory() / weights.file
-    torch_home = Path(os.environ.get("TORCH_HOME", Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "torch")))
-    other_caches = [Path("~/.insightface/models/buffalo_l"), torch_home / "checkpoints", torch_home / "hub/checkpoints"]
-    with FileLock(get_cache_directory() / "download.lock"):
-        for path in [target, *(directory.expanduser() / weights.file for directory in other_caches)]:
+    """Return a verified copy from faceworth's, InsightFace's or torch's cache, downloading it if there is none.
+
+    Raises:
+        WeightsDownloadError: If the download fails, or has another hash.
+    """
+    cache_directory = get_cache_directory()
+    with FileLock(cache_directory / "download.lock"):
+        for directory in (cache_directory, *_list_other_caches()):
+            path = directory / weights.file
             if path.is_file() and compute_sha256(path) == weights.sha256:
                 return path
-        try:
-            _download_weights(weights, target)
-        except (requests.RequestException, ValueError) as error:
-            cause = "its SHA-256 is wrong" if type(error) is ValueError else type(error).__name__
-            raise WeightsDownloadError(
-                f"cannot download {weights.file} ({cause}). Get it from {weights.source.url} "
-                f"and put it at {target}, or name your own file with --detector or --comparator NAME=FILE"
-            ) from None
-    return target
+        target_path = cache_directory / weights.file
+        _download_weights(weights, target_path)
+    return target_path
 
 
-def _download_weights(weights: Weights, target: Path) -> None:
-    url = weights.source.url
-    downloader = pooch.HTTPDownloader(progressbar=True, timeout=20)
-    saved = pooch.retrieve(url, weights.source.sha256, url.rsplit("/", 1)[1], target.parent, downloader=downloader)
-    if url.endswith(".zip"):
-        with zipfile.ZipFile(saved) as archive, target.open("wb") as unpacked:
-            member = next(name for name in archive.namelist() if Path(name).name == weights.file)
-            shutil.copyfileobj(archive.open(member), unpacked)
-        if compute_sha256(target) != weights.sha256:
-            raise ValueError
+def _list_other_caches() -> list[Path]:
+    """Return the directories into which InsightFace and facenet-pytorch download the same files."""
+    default_torch_home = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "torch")
+    torch_home = Path(os.environ.get("TORCH_HOME", default_torch_home))
+    directories = [Path("~/.insightface/models/buffalo_l"), torch_home / "checkpoints", torch_home / "hub/checkpoints"]
+    return [directory.expanduser() for directory in directories]
+
+
+def _download_weights(weights: Weights, target_path: Path) -> None:
+    # Only a first run needs these two, and their import is slow.
+    import pooch
+    import requests
+
+    source = weights.source
+    download_name = source.url.rpartition("/")[2]
+    downloader = pooch.HTTPDownloader(progressbar=True, timeout=_DOWNLOAD_TIMEOUT_SECONDS)
+    try:
+        path = pooch.retrieve(source.url, source.sha256, download_name, target_path.parent, downloader=downloader)
+        if download_name.endswith(".zip"):
+            _extract_weights(path, weights, target_path)
+    except (requests.RequestException, ValueError) as error:
+        # pooch reports another hash as a plain ValueError, which some errors of requests inherit from.
+        cause = "its SHA-256 is wrong" if type(error) is ValueError else type(error).__name__
+        raise WeightsDownloadError(
+            f"cannot download {weights.file} ({cause}). Get it from {source.url} "
+            f"and put it at {target_path}, or name your own file with --detector or --comparator NAME=FILE"
+        ) from None
+
+
+def _extract_weights(archive_path: str, weights: Weights, target_path: Path) -> None:
+    with zipfile.ZipFile(archive_path) as archive, target_path.open("wb") as target:
+        member_name = next(name for name in archive.namelist() if Path(name).name == weights.file)
+        shutil.copyfileobj(archive.open(member_name), target)
+    if compute_sha256(target_path) != weights.sha256:
+        raise ValueError(f"{weights.file} has another SHA-256")

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from faceworth import filesystem
 from faceworth.models.cache import get_cache_directory
-from faceworth.models.weights import compute_sha256
+from faceworth.models.file_hash import compute_sha256
 from faceworth.schemas.errors import FaceworthError
-from faceworth.schemas.job import Job, ModelSpec
+from faceworth.schemas.job import Job, ModelSet, ModelSpec
 
 
 def stage_weights(job: Job) -> Job:
@@ -24,8 +24,9 @@ def stage_weights(job: Job) -> Job:
     return replace(
         job,
         detector=stage_model(job.detector),
-        comparators=tuple(map(stage_model, job.comparators)),
-        on_top=tuple(map(stage_model, job.on_top)),
+        comparators=tuple(stage_model(spec) for spec in job.comparators),
+        quality_models=tuple(stage_model(spec) for spec in job.quality_models),
+        on_top=tuple(stage_model(spec) for spec in job.on_top),
     )
 
 
@@ -33,10 +34,21 @@ def fetch_staged_weights(spec: ModelSpec) -> ModelSpec:
     """Return `spec` with a local path. Raises FaceworthError if that file does not have its SHA-256."""
     if not spec.path:
         return spec
-    path = str(get_cache_directory() / spec.sha256) if filesystem.is_remote(spec.path) else spec.path
-    if not os.path.exists(path):
-        filesystem.copy_file(spec.path, path)
-    if compute_sha256(path) != spec.sha256:
-        filesystem.delete_files([path] if path != spec.path else [])
+    is_remote = filesystem.is_remote(spec.path)
+    local_path = str(get_cache_directory() / spec.sha256) if is_remote else spec.path
+    if not os.path.exists(local_path):
+        filesystem.copy_file(spec.path, local_path)
+    if compute_sha256(local_path) != spec.sha256:
+        if is_remote:
+            filesystem.delete_files([local_path])
         raise FaceworthError(f"{spec.path} changed during the run; rerun")
-    return replace(spec, path=path, source_path=spec.file_name)
+    return replace(spec, path=local_path, source_path=spec.file_name)
+
+
+def fetch_staged_models(models: ModelSet) -> ModelSet:
+    """Return `models` with a local path for each file. Raises FaceworthError if one has changed."""
+    return ModelSet(
+        fetch_staged_weights(models.detector),
+        [fetch_staged_weights(spec) for spec in models.comparators],
+        [fetch_staged_weights(spec) for spec in models.quality_models],
+    )

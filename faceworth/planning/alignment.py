@@ -30,12 +30,12 @@ def validate_alignment(job: Job, partitions: Sequence[Partition]) -> list[str]:
         samples = open_work_directory(job).read_table(WorkFile.SAMPLES, partition.name, ["dataset", "uri", "landmarks"])
         samples = samples.filter(samples["landmarks"].is_null())
         for row in samples.take(pa.array(_sample_evenly(range(len(samples)), _SAMPLE_SIZE), pa.int64())).to_pylist():
-            if job.detector.kind == "none" or is_aligned_by_convention(row["uri"]):
+            if not job.has_detector or is_aligned_by_convention(row["uri"]):
                 uris_by_dataset.setdefault(row["dataset"], []).append(row["uri"])
     notes = []
     for dataset, uris in uris_by_dataset.items():
         images = _read_sizes(_sample_evenly(uris, _SAMPLE_SIZE))
-        if job.detector.kind != "none":
+        if job.has_detector:
             images = [(data, size) for data, size in images if size == (ALIGNED_SIDE, ALIGNED_SIDE)]
         if images:
             notes.append(f"{dataset}: its crops are taken as aligned, without detection")

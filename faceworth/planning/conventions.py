@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from faceworth.models import weights
 from faceworth.models.cache import Arrays, load_cached_arrays
+from faceworth.models.handlers import get_comparator_handler
 from faceworth.models.weights_staging import fetch_staged_weights
 from faceworth.readers.images import is_aligned_by_convention, read_images
 from faceworth.schemas.errors import FaceworthError
@@ -36,7 +36,7 @@ def validate_conventions(job: Job, partitions: Sequence[Partition]) -> None:
     specs = [
         spec
         for spec in job.comparators
-        if spec.kind == "onnx" and spec.name not in stated_names and spec.sha256 != weights.DEFAULTS["arcface"].sha256
+        if spec.name not in stated_names and get_comparator_handler(spec.kind).has_uncertain_convention(spec)
     ]
     rows = _select_mated_rows(job, partitions) if specs else []
     if not rows:

@@ -5,6 +5,7 @@ import posixpath
 
 import numpy as np
 
+from faceworth.models.specs import validate_on_top_dimension
 from faceworth.readers.sample_summaries import MISSING_FILE, ListedSamples, PartitionSummary
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job
@@ -84,6 +85,7 @@ def _validate_dimensions(job: Job, listed: ListedSamples) -> None:
                 f"the calibration in {job.calibration_directory} is from other models: its embeddings have the "
                 f"dimensions {expected_dimensions}, and embedding_{name} has {dimensions[0]}"
             )
+        validate_on_top_dimension(job, name, dimensions[0])
 
 
 def _validate_comparisons(job: Job, listed: ListedSamples) -> None:

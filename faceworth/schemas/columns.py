@@ -104,17 +104,19 @@ def create_labels_schema(
     )
 
 
-def create_qualities_schema(models: Iterable[ModelSpec]) -> pa.Schema:
+def create_qualities_schema(comparators: Iterable[ModelSpec], quality_models: Iterable[ModelSpec]) -> pa.Schema:
     """Return the schema of the output of `score`, without a manifest's pass-through columns."""
     names = ("dataset", "sample_id", "uri", "subject", "status", "error", "face_count", "box", "landmarks", *MEASURES)
-    qualities = (pa.field(name, pa.float64()) for model in models for name in list_quality_names(model))
+    quality_names = [name for comparator in comparators for name in list_quality_names(comparator)]
+    quality_names += [model.name for model in quality_models]
+    qualities = [pa.field(name, pa.float64()) for name in quality_names]
     labels_schema = create_labels_schema(())
     return pa.schema([*map(labels_schema.field, names), *qualities, labels_schema.field("image_digest")])
 
 
-def list_quality_names(model: ModelSpec) -> list[str]:
-    """Return the columns of a model's stored qualities, in their order."""
-    return [model.name] if model.kind == "quality" else [f"{quality}_{model.name}" for quality in STORED_QUALITIES]
+def list_quality_names(comparator: ModelSpec) -> list[str]:
+    """Return the columns of a comparator's stored qualities, in their order."""
+    return [f"{quality}_{comparator.name}" for quality in STORED_QUALITIES]
 
 
 def is_embedding_column(name: str) -> bool:

@@ -1,8 +1,10 @@
 """A job, and the units of work that it is divided into. None contains pixels or embeddings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from faceworth.schemas.hardware import Hardware
 from faceworth.schemas.options import JobOptions, Options, SerFiq
 from faceworth.schemas.preprocessing import Preprocessing
 
@@ -11,7 +13,7 @@ FACE_TABLE = "_faces"  # The stored detections. No comparator's name starts with
 # Of the names of blocks that are not listed images
 OTHER_FACES_PREFIX = "other-"
 VARIANTS_PREFIX = "variants-"
-QUALITY_PREFIX = "quality_"  # Of the name under which a quality model runs among the comparators
+QUALITY_PREFIX = "quality_"  # Of a quality model's column. Its ModelSpec and its stored table have the same name.
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,13 @@ class Input:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A detector, comparator, on-top model or quality model. Some kinds have no file."""
+    """All that a worker needs to load a detector, a comparator, a quality model or an on-top model.
+
+    `kind` selects the model's handler in `faceworth.models.handlers`. A kind without a file has an empty `path`.
+    """
 
     name: str
-    kind: Literal["scrfd", "mtcnn", "none", "onnx", "facenet", "lbp", "hog", "given", "on_top", "quality"]
+    kind: str
     path: str = ""
     sha256: str = ""
     dropout: float = 0.0
@@ -42,7 +47,13 @@ class ModelSpec:
 
     @property
     def file_name(self) -> str:
+        """The path that messages name."""
         return self.source_path or self.path
+
+    @property
+    def identity(self) -> str:
+        """What two runs compare to decide that they use one model: its hash, or its kind if it has no file."""
+        return self.sha256 or self.kind
 
     @property
     def cache_key(self) -> list[str | bool]:
@@ -51,6 +62,30 @@ class ModelSpec:
 
 
 NO_DETECTOR = ModelSpec("detector", "none")
+
+
+@dataclass(frozen=True)
+class ModelSet:
+    """The models that run on images."""
+
+    detector: ModelSpec
+    comparators: Sequence[ModelSpec] = ()
+    quality_models: Sequence[ModelSpec] = ()
+
+    @property
+    def has_detector(self) -> bool:
+        """Whether faces are detected. Otherwise every image is an aligned crop or has given landmarks."""
+        return self.detector != NO_DETECTOR
+
+    @property
+    def crop_models(self) -> list[ModelSpec]:
+        """The models that take a face's crop: the comparators, and then the quality models."""
+        return [*self.comparators, *self.quality_models]
+
+    @property
+    def networks(self) -> list[ModelSpec]:
+        """The models that have a file, which a backend compiles."""
+        return [spec for spec in (self.detector, *self.crop_models) if spec.path]
 
 
 @dataclass(frozen=True)
@@ -64,8 +99,7 @@ class InferenceConfig:
     int8_comparators: frozenset[str] = frozenset()
 
     def get_precision(self, comparator_name: str) -> NumberFormat:
-        if comparator_name.startswith(QUALITY_PREFIX):  # Its drift in fewer bits is unknown.
-            return "float32"
+        """Return the planned precision of a comparator."""
         return "int8" if comparator_name in self.int8_comparators else self.precision
 
 
@@ -92,6 +126,7 @@ class Job:
     reference_list_path: str | None = None  # Readable by the workers
     detector: ModelSpec = NO_DETECTOR
     comparators: tuple[ModelSpec, ...] = ()
+    quality_models: tuple[ModelSpec, ...] = ()
     on_top: tuple[ModelSpec, ...] = ()
     corrections_path: str | None = None  # Readable by the workers
 
@@ -118,16 +153,33 @@ class Job:
 
     @property
     def output_directory(self) -> str:
+        """The directory of `--out`."""
         return self.options.out
 
     @property
     def accelerator(self) -> str | None:
         """The resource hint of the steps that run networks, if the Dataflow runner has made `--gpu` one."""
-        return self.options.gpu if (self.options.gpu or "").startswith("type:") else None
+        return Hardware(self.options.device, self.options.gpu).accelerator
+
+    @property
+    def models(self) -> ModelSet:
+        """The models that run on the images."""
+        return ModelSet(self.detector, self.comparators, self.quality_models)
+
+    @property
+    def has_detector(self) -> bool:
+        """Whether faces are detected."""
+        return self.models.has_detector
 
     @property
     def comparator_names(self) -> list[str]:
-        return [comparator.name for comparator in self.comparators]
+        """The comparators, in the order of their concatenated embeddings."""
+        return [spec.name for spec in self.comparators]
+
+    @property
+    def quality_model_names(self) -> list[str]:
+        """The quality models, each named as its column and its stored table are."""
+        return [spec.name for spec in self.quality_models]
 
     @property
     def has_images(self) -> bool:
@@ -135,6 +187,7 @@ class Job:
 
     @property
     def reads_pcollection(self) -> bool:
+        """Whether the samples come from a PCollection of the user's own pipeline."""
         return not self.options.inputs
 
 

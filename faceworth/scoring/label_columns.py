@@ -81,11 +81,11 @@ def compute_identity_columns(subject_keys: np.ndarray, results: pa.Table, people
 
 
 def name_quality_columns(models: Iterable[ModelSpec], qualities: Mapping[str, np.ndarray]) -> Columns:
-    """Return each model's stored `qualities` as columns. A quality model's is stored as a fraction."""
+    """Return each comparator's stored `qualities` as columns."""
     return {
-        name: values * (100 if model.kind == "quality" else 1)
+        name: values
         for model in models
-        for name, values in zip(list_quality_names(model), qualities[model.name].T, strict=False)
+        for name, values in zip(list_quality_names(model), qualities[model.name].T, strict=True)
     }
 
 

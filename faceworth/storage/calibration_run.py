@@ -32,10 +32,10 @@ class CalibrationRun:
 
     def validate_job(self, job: Job) -> None:
         """Raise FaceworthError unless `job` has this run's models, scale and fusion."""
-        if (self.run.detector["sha256"] or self.run.detector["kind"]) != (job.detector.sha256 or job.detector.kind):
+        if (self.run.detector["sha256"] or self.run.detector["kind"]) != job.detector.identity:
             raise self._create_model_error("its detector differs")
         expected = {name: model["sha256"] or model["kind"] for name, model in self.run.comparators.items()}
-        actual = {model.name: model.sha256 or model.kind for model in job.comparators}
+        actual = {model.name: model.identity for model in job.comparators}
         differing_names = {name for name, _ in expected.items() ^ actual.items()}
         if differing_names:
             raise self._create_model_error(f"{', '.join(sorted(differing_names))} differ")

@@ -43,7 +43,6 @@ def create_run_record(run: StageResult, label_counts: LabelCounts) -> Run:
         }
         | _describe_runtimes(plan, spec.name, plan.config.get_precision(spec.name))
         for spec in job.comparators
-        if spec.kind != "quality"
     }
     precisions = {comparator["precision"] for comparator in comparators.values()} or {"float32"}
     work_directory = open_work_directory(job)
@@ -86,8 +85,7 @@ def create_run_record(run: StageResult, label_counts: LabelCounts) -> Run:
             spec.name.removeprefix(QUALITY_PREFIX): _describe_model(spec)
             | {"preprocess": spec.preprocessing and str(spec.preprocessing)}
             | _describe_runtimes(plan, spec.name, "float32")
-            for spec in job.comparators
-            if spec.kind == "quality"
+            for spec in job.quality_models
         },
     )
 

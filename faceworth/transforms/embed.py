@@ -21,7 +21,7 @@ from faceworth.filesystem.prefetch import prefetch
 from faceworth.planning.removal_check import validate_removals
 from faceworth.planning.usability_checks import exceeds_failure_limit
 from faceworth.schemas.errors import CorruptFileError, FaceworthError
-from faceworth.schemas.job import Block, Partition
+from faceworth.schemas.job import FACE_TABLE, Block, Partition
 from faceworth.schemas.stages import BlockResult, EmbeddedRun, Plan, StoredRun
 from faceworth.storage.embedding_store import find_unmeasured_faces, open_embedding_store
 from faceworth.storage.progress import Stage
@@ -152,7 +152,7 @@ def _verify_block(plan: Plan, block: Block) -> BlockResult:
     with suppress(CorruptFileError):
         faces = store.read_faces(block.name)
         if not find_unmeasured_faces(faces).any() and all(
-            store.has_intact_shard(name, block.name) for name in plan.job.comparator_names
+            store.has_intact_shard(name, block.name) for name in store.table_names if name != FACE_TABLE
         ):
             return BlockResult.from_faces(faces)
     return BlockResult(invalid_blocks=(block,))

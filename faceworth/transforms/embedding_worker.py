@@ -49,7 +49,7 @@ class EmbeddingWorker:
             resources.callback(_logger.info, "released the models")
             embedder = BlockEmbedder(plan, resources)
             # A block has about four chunks, and some blocks are being read or stored instead.
-            self.max_pending_blocks = 2 + embedder.slot_count // 2
+            self.max_pending_blocks = 2 + embedder.buffer_count // 2
             self._pool = ThreadPoolExecutor(self.max_pending_blocks, "faceworth-blocks")
             resources.callback(self._pool.shutdown, wait=False, cancel_futures=True)
             self._resources = resources.pop_all()

@@ -45,7 +45,7 @@ class ReselectFaces(DataclassTransform):
 
 
 def list_searched_partitions(run: GroupedRun) -> Iterable[Partition]:
-    return run.plan.partitions if run.job.detector.kind != "none" else ()
+    return run.plan.partitions if run.job.has_detector else ()
 
 
 def update_blocks(run: GroupedRun, blocks: Iterable[Block]) -> EmbeddedRun:

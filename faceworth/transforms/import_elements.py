@@ -95,7 +95,7 @@ def create_import_plan(summary: ElementSummary, job: Job) -> ImportPlan:
     normalized_columns = sorted(elements.validate_columns(columns, job.options))
     (source,) = job.inputs
     job = replace(job, inputs=(describe_manifest(source.dataset, source.path, normalized_columns, job.options),))
-    if not (job.comparators and job.has_images):
+    if not (job.models.crop_models and job.has_images):
         job = resolve_models(job, normalized_columns)
         if job.options.runner != "direct":
             job = stage_weights(job)

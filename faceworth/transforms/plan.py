@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 from apache_beam.pvalue import AsList, PBegin
 
-from faceworth.models.checks import describe_comparators
+from faceworth.models.specs import describe_models
 from faceworth.planning.alignment import validate_alignment
 from faceworth.planning.conventions import validate_conventions
 from faceworth.planning.corrections.notes import describe_corrections
@@ -123,7 +123,7 @@ def validate_and_plan(job: Job, listed: ListedSamples) -> Plan:
         allowance = validate_removals(job, read_present_keys())
     notes = (*summary.counts.notes, *describe_corrections(job), *validate_usable_samples(job, listed))
     if job.has_images:
-        notes += (*validate_alignment(job, partitions), *describe_comparators(job))
+        notes += (*validate_alignment(job, partitions), *describe_models(job))
     if plan.pending_blocks:
         validate_conventions(job, partitions)
     return replace(plan, counts=replace(summary.counts, notes=notes), removal_allowance=allowance)

@@ -7,7 +7,7 @@ from faceworth.imaging.alignment import TEMPLATE, add_boxes, compute_alignment_t
 from faceworth.imaging.crops import MAX_SOURCE_SIDE, Source, select_crop_source
 from faceworth.imaging.decode import EncodedImage
 from faceworth.imaging.pyramid import Pyramids, compute_pyramid_bytes
-from faceworth.inference.slots import SLOT_BYTES
+from faceworth.inference.decode_buffers import DECODE_BUFFER_BYTES
 from tests.helpers import encode_image
 
 
@@ -52,4 +52,9 @@ def test_crops_from_a_region_equal_those_from_the_whole_image(seed):
 def test_source_of_a_degenerate_face_fits_a_slot(box):
     image = EncodedImage(encode_image(Image.new("1", (9000, 9000))))
     source = select_crop_source(image, np.array([*box, *TEMPLATE.ravel() * 80]))
-    assert 0 < source.compute_bytes(image) <= compute_pyramid_bytes(MAX_SOURCE_SIDE, MAX_SOURCE_SIDE) <= SLOT_BYTES
+    assert (
+        0
+        < source.compute_bytes(image)
+        <= compute_pyramid_bytes(MAX_SOURCE_SIDE, MAX_SOURCE_SIDE)
+        <= DECODE_BUFFER_BYTES
+    )

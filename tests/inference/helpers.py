@@ -10,15 +10,15 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.synthetic import write_network
+from faceworth.inference.decode_buffers import DecodeBuffer
 from faceworth.inference.embedder import load_embedder
 from faceworth.inference.engine import EmbeddingEngine
 from faceworth.inference.loader import ImageLoader
-from faceworth.inference.slots import Slot
-from faceworth.models.onnx_graph import load_graph
+from faceworth.models.file_hash import compute_sha256
+from faceworth.models.handlers import load_graph
 from faceworth.models.onnxruntime_network import load_onnxruntime_network
-from faceworth.models.weights import compute_sha256
 from faceworth.readers.images import read_images
-from faceworth.schemas.job import InferenceConfig, ModelSpec
+from faceworth.schemas.job import InferenceConfig, ModelSet, ModelSpec
 
 TORCH_DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)]
 FLOAT32 = InferenceConfig("cpu", "float32")
@@ -58,12 +58,11 @@ def load_known_crops(data_directory, side):
     return np.stack([Image.open(path).convert("RGB").resize((side, side)) for path in paths])
 
 
-def embed_with_onnxruntime(tasks, detector, comparators):
+def embed_with_onnxruntime(tasks, detector, comparators, quality_models=()):
     """Return the results of NumPy, OpenCV and onnxruntime in float32."""
-    embedder = load_embedder(
-        FLOAT32, detector, comparators, lambda spec, side: load_onnxruntime_network(load_graph(spec), side)
-    )
+    models = ModelSet(detector, comparators, quality_models)
+    embedder = load_embedder(FLOAT32, models, lambda spec, side: load_onnxruntime_network(load_graph(spec), side))
     with ExitStack() as resources:
-        loader = ImageLoader(read_images, detector.kind != "none")
-        engine = EmbeddingEngine(lambda: [embedder], embedder.embed_batch, loader, [Slot()], resources)
-        return engine.embed_images(tasks, embedder.dimensions)
+        loader = ImageLoader(read_images, models.has_detector)
+        engine = EmbeddingEngine(lambda: [embedder], embedder.embed_batch, loader, [DecodeBuffer()], resources)
+        return engine.embed_images(tasks, embedder.model_names)

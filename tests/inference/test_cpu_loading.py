@@ -11,7 +11,7 @@ from faceworth.inference import cpu_loading
 from faceworth.inference.backends import openvino_network
 from faceworth.inference.cpu_loading import load_cpu_detector, load_cpu_network
 from faceworth.models.cache import load_cached_arrays
-from faceworth.models.onnx_graph import load_graph
+from faceworth.models.handlers import load_graph
 from faceworth.models.onnxruntime_network import load_onnxruntime_network
 from faceworth.schemas.job import Runtime
 from tests.helpers import get_column
@@ -127,7 +127,7 @@ def test_signal_is_handled_after_another_thread_frees_a_network(dataset):
     script = """
 import gc, signal, sys, threading
 from faceworth.inference.cpu_loading import load_cpu_detector, load_cpu_network
-from faceworth.models.onnx_graph import load_graph
+from faceworth.models.handlers import load_graph
 from faceworth.models.onnxruntime_network import load_onnxruntime_network
 from faceworth.schemas.job import ModelSpec
 networks = [load_cpu_network(ModelSpec("x", "onnx", *sys.argv[1:]), "float32")]

@@ -15,19 +15,19 @@ from benchmarks.synthetic import write_crops, write_network
 from faceworth import FaceworthError
 from faceworth.imaging.crops import decode_aligned_crop
 from faceworth.imaging.decode import EncodedImage
-from faceworth.inference import engine, slots
+from faceworth.inference import decode_buffers, engine
 from faceworth.inference.loader import ImageLoader
 from faceworth.inference.search import ImageTask
 from faceworth.models.comparators import NeuralComparator
 from faceworth.readers.images import read_images
-from faceworth.schemas.job import NO_DETECTOR
+from faceworth.schemas.job import NO_DETECTOR, ModelSet
 from tests.helpers import wait_until
 from tests.inference.helpers import FLOAT32, create_spec, write_scaled_network
 
 
 def embed_paths(paths, comparator, detector=NO_DETECTOR):
     with ExitStack() as resources:
-        started = engine.start_engine(FLOAT32, detector, [comparator], read_images, resources)
+        started = engine.start_engine(FLOAT32, ModelSet(detector, [comparator]), read_images, resources)
         return started.embed_images([ImageTask(str(path)) for path in paths], started.dimensions)
 
 
@@ -47,7 +47,7 @@ def test_large_images_are_decoded_within_the_memory_budget(tmp_path, monkeypatch
         return decode(image, *arguments)
 
     monkeypatch.setattr(EncodedImage, "decode", decode_slowly)
-    # Each image needs 120 to 150 kB, and a slot has room for two pyramids.
+    # Each image needs 120 to 150 kB, and a buffer has room for two pyramids.
     limits = {
         "_UNRESERVED_BYTES": 10_000,
         "_MEMORY_BUDGET_BYTES": 200_000,
@@ -56,7 +56,7 @@ def test_large_images_are_decoded_within_the_memory_budget(tmp_path, monkeypatch
     }
     for name, value in limits.items():
         monkeypatch.setattr(engine, name, value)
-    monkeypatch.setattr(slots, "SLOT_BYTES", 80_000)
+    monkeypatch.setattr(decode_buffers, "DECODE_BUFFER_BYTES", 80_000)
     actual = embed_paths(paths, spec)
     assert peaks == [1] * len(paths)
     assert actual.digests == expected.digests
@@ -90,17 +90,17 @@ def kill_process(*_):
 
 def test_dead_decoding_process_is_an_error():
     with ExitStack() as resources, pytest.raises(FaceworthError, match="decoding process died"):
-        (slot,) = slots.start_process_slots(loader := ImageLoader(kill_process, False), 1, 1, resources)
-        slot.load_images(loader, [ImageTask("x")], 1)
+        (buffer,) = decode_buffers.start_decoding_processes(loader := ImageLoader(kill_process, False), 1, 1, resources)
+        buffer.load_images(loader, [ImageTask("x")], 1)
 
 
 def test_decoding_processes_end_with_a_killed_parent():
     script = """
 from contextlib import ExitStack
 from faceworth.readers.images import read_images
-from faceworth.inference import slots
-loader, resources = slots.ImageLoader(read_images, False), ExitStack()
-slots.start_process_slots(loader, 1, 1, resources)[0].load_images(loader, [], 1)
+from faceworth.inference import decode_buffers
+loader, resources = decode_buffers.ImageLoader(read_images, False), ExitStack()
+decode_buffers.start_decoding_processes(loader, 1, 1, resources)[0].load_images(loader, [], 1)
 print(flush=True)
 input()
 """

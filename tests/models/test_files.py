@@ -18,7 +18,7 @@ from faceworth.commands.keywords import parse_options
 from faceworth.inference.backends.torch_network import load_torch_network
 from faceworth.inference.convention_check import is_clearly_better
 from faceworth.inference.cpu_loading import load_cpu_network
-from faceworth.models.onnx_graph import load_graph
+from faceworth.models.handlers import load_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 CROPS = np.random.default_rng(0).integers(0, 256, (5, 16, 16, 3), np.uint8)

@@ -14,6 +14,7 @@ from faceworth.models.checkpoints import load_state_dict
 from faceworth.models.comparators import NeuralComparator
 from faceworth.models.network import LinearLayer
 from faceworth.schemas.job import InferenceConfig
+from faceworth.scoring.embeddings import l2_normalize
 from tests.inference.helpers import create_spec, load_known_crops
 
 
@@ -28,7 +29,7 @@ def embed_crops(path, rate, crops):
     embeddings, qualities = NeuralComparator(spec, load_cpu_network(spec, "float32"), config, np.asarray).embed_crops(
         crops
     )
-    return serfiq.l2_normalize(embeddings), qualities
+    return l2_normalize(embeddings), qualities
 
 
 def run_algorithm_1(path, image, rate):

@@ -12,7 +12,8 @@ from faceworth import FaceworthError
 from faceworth.cli import main
 from faceworth.models import weights
 from faceworth.models.cache import get_cache_directory
-from faceworth.models.weights import Download, Weights, compute_sha256, fetch_weights
+from faceworth.models.file_hash import compute_sha256
+from faceworth.models.weights import Download, Weights, fetch_weights
 from faceworth.schemas.errors import WeightsDownloadError
 from tests.helpers import read_rows_by_id
 

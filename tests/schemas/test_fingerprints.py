@@ -3,9 +3,9 @@
 import pytest
 
 from faceworth.schemas.fingerprints import (
-    compute_embedding_table_fingerprint,
     compute_face_table_fingerprint,
     compute_fingerprint,
+    compute_model_table_fingerprint,
     hash_keys,
 )
 from faceworth.scoring.utility import compute_split_indices
@@ -33,7 +33,7 @@ def test_fingerprint_rejects_other_types(value):
 def test_table_fingerprints_are_pinned(device, precision, serfiq, seed, expected_faces, expected_embeddings):
     faces = compute_face_table_fingerprint(kind="scrfd", sha256="d" * 64, device=device)
     model = {"name": "arcface", "kind": "onnx", "sha256": "a" * 64, "dropout": 0.4}
-    embeddings = compute_embedding_table_fingerprint(
+    embeddings = compute_model_table_fingerprint(
         faces, **model, device=device, precision=precision, serfiq=serfiq, seed=seed
     )
     assert (faces, embeddings) == (expected_faces, expected_embeddings)
@@ -57,7 +57,7 @@ def test_revised_tables_differ_from_format_1():
     detector = {"kind": "scrfd", "sha256": "d" * 64}
     model = {"name": "facenet", "kind": "facenet", "sha256": "f" * 64, "dropout": 0.6}
     faces = compute_face_table_fingerprint(**detector, device="cpu")
-    embeddings = compute_embedding_table_fingerprint(
+    embeddings = compute_model_table_fingerprint(
         faces, **model, device="cpu", precision="float32", serfiq="sampled", seed=0
     )
     assert embeddings == "c27cb706e74dbd42b2621c5f" != "7d8ea6e4935b3b41770ff041"

@@ -34,7 +34,7 @@ def load_ncnn_network(spec: ModelSpec, side: int) -> Network:
 def _convert_detector(spec: ModelSpec, side: int) -> Arrays:
     # A cached network imports neither onnx nor onnxruntime.
     from faceworth.inference.backends.openvino_runtime import read_static_model
-    from faceworth.models.onnx_graph import load_graph
+    from faceworth.models.handlers import load_graph
     from faceworth.models.onnxruntime_network import load_onnxruntime_network
 
     graph = load_graph(spec)

@@ -44,7 +44,7 @@ def load_openvino_network(
     properties = _create_properties(precision)
 
     def compile_network() -> Arrays:
-        from faceworth.models.onnx_graph import load_graph  # A cached network never imports onnx.
+        from faceworth.models.handlers import load_graph  # A cached network never imports onnx.
 
         model, arrays = _build_model(load_graph(spec), precision, side, batch_size, get_calibration_crops)
         stream = io.BytesIO()

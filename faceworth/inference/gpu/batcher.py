@@ -2,10 +2,10 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from faceworth.imaging.pyramid import OFFSET
 from faceworth.inference.batches import FaceResults, ImageBatch, concatenate_batches, take_rows
@@ -14,6 +14,8 @@ _THREADS_PER_DEVICE = 2  # One uploads while the other's batch is computed.
 
 
 class Device(Protocol):
+    """A GPU with its models, and the largest number of rows and of pixel bytes that one call takes."""
+
     max_rows: int
     max_bytes: int
 
@@ -23,27 +25,41 @@ class Device(Protocol):
 
 @dataclass(eq=False)
 class _Submission:
+    """One call of `embed_batch`, which devices take in one or more parts."""
+
     remainder: ImageBatch  # The rows that no device has taken
-    futures: list[Future[FaceResults]] = field(default_factory=list)
+    futures: list[Future[FaceResults]] = field(default_factory=list)  # One for each part
     is_taken: threading.Event = field(default_factory=threading.Event)
 
 
+class _Part(NamedTuple):
+    """Rows of one submission that a device has taken."""
+
+    batch: ImageBatch
+    future: Future[FaceResults]
+
+
 class Batcher:
-    """A device never waits for a batch to fill: when it is the bottleneck, enough rows are always queued."""
+    """A queue of rows that all devices take from.
+
+    A device never waits for a batch to fill: when it is the bottleneck, enough rows are always queued.
+    """
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self._queue: deque[_Submission] = deque()
-        self._condition, self._is_closed = threading.Condition(), False
-        self._threads = [
-            threading.Thread(target=self._serve_device, args=[device], name="faceworth-device", daemon=True)
-            for device in devices
-            for _ in range(_THREADS_PER_DEVICE)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._condition = threading.Condition()
+        self._is_closed = False
+        self._threads = []
+        for device in devices:
+            for _ in range(_THREADS_PER_DEVICE):
+                thread = threading.Thread(
+                    target=self._serve_device, args=[device], name="faceworth-device", daemon=True
+                )
+                thread.start()
+                self._threads.append(thread)
 
     def embed_batch(self, batch: ImageBatch) -> FaceResults:
-        """Block until every row is computed. Thread-safe."""
+        """Queue `batch`, and block until every row is computed. Thread-safe."""
         submission = _Submission(batch)
         with self._condition:
             self._queue.append(submission)
@@ -65,47 +81,58 @@ class Batcher:
                 self._condition.wait_for(lambda: self._queue or self._is_closed)
                 if not self._queue:
                     return
-                pieces = self._take_pieces(device)
-                self._condition.notify(bool(self._queue))
-            _resolve_futures(pieces, device.embed_batches)
+                parts = self._take_parts(device)
+                if self._queue:
+                    self._condition.notify()
+            _embed_parts(device, parts)
 
-    def _take_pieces(self, device: Device) -> list[tuple[ImageBatch, Future[FaceResults]]]:
-        pieces, free_rows, free_bytes = [], device.max_rows, device.max_bytes
+    def _take_parts(self, device: Device) -> list[_Part]:
+        """Dequeue as many rows with the oldest submission's canvas side as fit `device`."""
+        parts = []
+        free_rows = device.max_rows
+        free_bytes = device.max_bytes
         canvas_side = self._queue[0].remainder.canvas_side
         for submission in list(self._queue):
+            if free_rows == 0:
+                break
             batch = submission.remainder
-            if batch.canvas_side != canvas_side or len(batch.pixels) > free_bytes or not free_rows:
+            if batch.canvas_side != canvas_side or len(batch.pixels) > free_bytes:
                 continue
             future: Future[FaceResults] = Future()
             submission.futures.append(future)
-            if len(batch.requests.levels) > free_rows:
+            if batch.row_count > free_rows:
                 batch, submission.remainder = _split_batch(batch, free_rows)
             else:
                 self._queue.remove(submission)
                 submission.is_taken.set()
-            pieces.append((batch, future))
-            free_rows, free_bytes = free_rows - len(batch.requests.levels), free_bytes - len(batch.pixels)
-        return pieces
+            parts.append(_Part(batch, future))
+            free_rows -= batch.row_count
+            free_bytes -= len(batch.pixels)
+        return parts
 
 
 def _split_batch(batch: ImageBatch, row_count: int) -> tuple[ImageBatch, ImageBatch]:
-    head, tail = (take_rows(batch.requests, rows) for rows in (slice(row_count), slice(row_count, None)))
-    levels = tail.levels.copy()
-    levels[..., OFFSET] -= (offset := tail.levels[0, 0, OFFSET])
-    return (
-        batch._replace(pixels=batch.pixels[:offset], requests=head),
-        batch._replace(pixels=batch.pixels[offset:], requests=tail._replace(levels=levels)),
-    )
+    """Return the first `row_count` rows and the others, each with only its own pixels."""
+    head_requests = take_rows(batch.requests, slice(row_count))
+    tail_requests = take_rows(batch.requests, slice(row_count, None))
+    tail_offset = tail_requests.levels[0, 0, OFFSET]
+    tail_levels = tail_requests.levels.copy()
+    tail_levels[..., OFFSET] -= tail_offset
+    head = batch._replace(pixels=batch.pixels[:tail_offset], requests=head_requests)
+    tail = batch._replace(pixels=batch.pixels[tail_offset:], requests=tail_requests._replace(levels=tail_levels))
+    return head, tail
 
 
-def _resolve_futures(
-    pieces: list[tuple[ImageBatch, Future[FaceResults]]], embed_batches: Callable[[list[ImageBatch]], FaceResults]
-) -> None:
+def _embed_parts(device: Device, parts: list[_Part]) -> None:
+    """Embed `parts` as one batch, and give each part's future its rows or the device's error."""
     try:
-        results, start = embed_batches([batch for batch, _ in pieces]), 0
+        results = device.embed_batches([part.batch for part in parts])
     except Exception as error:
-        for _, future in pieces:
-            future.set_exception(error)
+        for part in parts:
+            part.future.set_exception(error)
         return
-    for batch, future in pieces:
-        future.set_result(take_rows(results, slice(start, start := start + len(batch.requests.levels))))
+    start = 0
+    for part in parts:
+        stop = start + part.batch.row_count
+        part.future.set_result(take_rows(results, slice(start, stop)))
+        start = stop

@@ -9,6 +9,7 @@ import numpy as np
 from faceworth.inference.hardware import has_gpu_driver, list_gpus
 from faceworth.inference.search import CANVAS_SIDE
 from faceworth.models.cache import Arrays, load_cached_arrays
+from faceworth.models.handlers import load_graph
 from faceworth.models.network import summarize_error
 from faceworth.models.weights_staging import fetch_staged_weights
 from faceworth.schemas.errors import FaceworthError
@@ -24,9 +25,9 @@ def validate_models_for_device(job: Job) -> None:
     if device == "cpu" or (device == "auto" and not has_gpu_driver()):
         return
     try:
-        validate_gpu_compatibility([job.detector, *job.comparators])
+        validate_gpu_compatibility(job.models.networks)
     except FaceworthError:
-        if device == "cuda" or list_gpus():  # Asked last, because it imports torch, which a cached check does not.
+        if device == "cuda" or list_gpus():  # Called last, because it imports torch and a cached check does not.
             raise
 
 
@@ -34,14 +35,15 @@ def validate_gpu_compatibility(specs: Iterable[ModelSpec]) -> None:
     """Run each model on torch's CPU device. Raises FaceworthError if one fails, or differs from onnxruntime."""
     for spec in specs:
         if spec.path:
-            load_cached_arrays("gpu-check", [*spec.cache_key, version("torch")], partial(_compare_backends, spec))
+            key = [*spec.cache_key, version("torch")]
+            load_cached_arrays("gpu-check", key, partial(_compare_backends, spec))
 
 
 def _compare_backends(spec: ModelSpec) -> Arrays:
     import torch
 
     from faceworth.inference.backends.torch_network import load_torch_network
-    from faceworth.models.onnx_graph import load_graph
+    from faceworth.models.onnx_graph import create_noise_images
     from faceworth.models.onnxruntime_network import load_onnxruntime_network
 
     def create_error(cause: str) -> FaceworthError:
@@ -49,7 +51,7 @@ def _compare_backends(spec: ModelSpec) -> Arrays:
 
     graph = load_graph(fetch_staged_weights(spec))
     side = graph.side or CANVAS_SIDE
-    images = np.random.default_rng(0).integers(0, 256, (_IMAGE_COUNT, side, side, 3), np.uint8)
+    images = create_noise_images(_IMAGE_COUNT, side)
     expected_outputs = load_onnxruntime_network(graph, side).run(images)
     try:
         network = load_torch_network(graph, side, device="cpu", precision="float32", batch_size=_IMAGE_COUNT)

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from faceworth.inference.batches import FaceResults, ImageBatch, put_rows, take_rows
+from faceworth.inference.batches import FaceResults, ImageBatch, put_rows
 from faceworth.inference.embedder import FaceEmbedder
 from faceworth.inference.gpu.device import GpuDevice
 from faceworth.models.network import summarize_error
@@ -25,23 +25,25 @@ class OverflowRepair:
         results = device.embed_in_slices(batches)
         if results.is_finite.all():
             return results
-        rows = [(batch, row) for batch in batches for row in range(len(batch.requests.levels))]
+        source_rows = [(batch, row) for batch in batches for row in range(batch.row_count)]
         with self._lock:
             for index in np.flatnonzero(~results.is_finite):
-                batch, row = rows[index]
-                image = batch._replace(requests=take_rows(batch.requests, slice(row, row + 1)))
-                put_rows(results, slice(index, index + 1), self._get_float32_device().embed_batches([image]))
+                batch, row = source_rows[index]
+                image = batch.select_rows(slice(row, row + 1))
+                float32_results = self._get_float32_device().embed_batches([image])
+                put_rows(results, slice(index, index + 1), float32_results)
         return results
 
 
 class FallbackDevice:
     """One GPU, which moves to the next mode when a batch fails. Thread-safe.
 
-    A mode can fail after its check: the large canvases are loaded on demand, and another program can take the memory.
+    A mode can fail after its check: the large canvases are loaded on demand, and other programs allocate memory too.
 
     Args:
         load_next_mode: Takes the cause of the current mode's failure, which is empty at first. It raises
             FaceworthError if no mode is left.
+        repair: Recomputes the rows that overflow.
     """
 
     def __init__(self, load_next_mode: Callable[[str], GpuDevice], repair: OverflowRepair) -> None:
@@ -68,6 +70,6 @@ class FallbackDevice:
             except Exception as error:
                 failure = summarize_error(error)
             with self._lock:
-                if self._device is device:  # Or another thread has replaced it.
+                if self._device is device:  # Otherwise another thread has already replaced it.
                     self._device = self._load_next_mode(failure)
                     self.max_rows = self._device.max_rows

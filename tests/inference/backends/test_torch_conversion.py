@@ -11,7 +11,7 @@ from torch.nn import functional
 from faceworth.inference.backends.fusion import fuse_epilogues
 from faceworth.inference.backends.torch_conversion import convert_to_torch
 from faceworth.inference.backends.torch_network import load_torch_network
-from faceworth.models.onnx_graph import load_graph
+from faceworth.models.handlers import load_graph
 from tests.inference.backends.kernel_checks import apply_plain_epilogue
 from tests.inference.helpers import TORCH_DEVICES, HostTensorDetector, create_spec
 

@@ -21,7 +21,7 @@ from faceworth.inference.gpu.loading import GpuLoader
 from faceworth.inference.loader import ImageLoader
 from faceworth.inference.search import CANVAS_SIDE, ImageTask
 from faceworth.readers.images import read_images
-from faceworth.schemas.job import NO_DETECTOR, InferenceConfig, ModelSpec, Runtime
+from faceworth.schemas.job import NO_DETECTOR, InferenceConfig, ModelSet, ModelSpec, Runtime
 from tests.inference.backends.kernel_checks import apply_plain_epilogue
 from tests.inference.helpers import create_spec, embed_with_onnxruntime
 
@@ -99,7 +99,7 @@ def workload(tmp_path):
     pixels = np.zeros(1 << 16, np.uint8)
     requests = ImageLoader(read_images, has_detector=False).load_images(tasks, pixels, 1 << 20).requests
     return SimpleNamespace(
-        loader=GpuLoader(FLOAT16, NO_DETECTOR, [spec]),
+        loader=GpuLoader(FLOAT16, ModelSet(NO_DETECTOR, [spec])),
         batch=ImageBatch(pixels, requests, CANVAS_SIDE, frozenset("x")),
         expected=embed_with_onnxruntime(tasks, NO_DETECTOR, [spec]).results.embeddings,
     )
@@ -181,7 +181,7 @@ def test_mode_that_differs_from_the_reference_is_not_used(fake_cuda, workload, c
 def test_detector_that_differs_from_the_reference_is_not_used(real_models, monkeypatch):
     monkeypatch.setattr(gpu_loading, "BATCH_SIZE", 5)
     detector = create_spec(real_models["detector"], "scrfd")
-    loader = GpuLoader(replace(FLOAT16, precision="float32"), detector, [ModelSpec("hog", "hog")])
+    loader = GpuLoader(replace(FLOAT16, precision="float32"), ModelSet(detector, [ModelSpec("hog", "hog")]))
     first_layer_size = CANVAS_SIDE // 2
     shift = ConvolutionFault(lambda result: result.roll(1, 3) if result.shape[3] == first_layer_size else result)
     with shift, pytest.raises(FaceworthError, match="faces differ"):

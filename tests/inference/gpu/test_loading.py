@@ -17,7 +17,7 @@ from faceworth.inference.gpu import loading as gpu_loading
 from faceworth.inference.search import CANVAS_SIDE, ImageTask
 from faceworth.models.network import LinearLayer, Network
 from faceworth.readers.images import read_images
-from faceworth.schemas.job import NO_DETECTOR, InferenceConfig, ModelSpec, Runtime
+from faceworth.schemas.job import NO_DETECTOR, InferenceConfig, ModelSet, ModelSpec, Runtime
 from tests.inference.helpers import (
     TORCH_DEVICES,
     HostTensorDetector,
@@ -36,8 +36,8 @@ def embed_on_device(monkeypatch):
     def embed(tasks, device, config, detector, comparators):
         monkeypatch.setattr("faceworth.inference.engine.require_gpus", lambda: [device])
         with ExitStack() as resources:
-            engine = start_engine(config, detector, comparators, read_images, resources)
-            return engine.embed_images(tasks, engine.dimensions), {runtime for _, runtime in engine.list_runtimes()}
+            engine = start_engine(config, ModelSet(detector, comparators), read_images, resources)
+            return engine.embed_images(tasks, engine.model_names), {runtime for _, runtime in engine.list_runtimes()}
 
     return embed
 
@@ -116,7 +116,9 @@ def test_capturable_stages_never_touch_host_memory(method):
 
     comparators = [ModelSpec(kind, kind, "file", dropout=0.4) for kind in ("onnx", "facenet")]
     config = InferenceConfig("cuda", "float16", method)
-    embedder = load_embedder(config, ModelSpec("detector", "scrfd"), comparators, load_network, "meta", upload)
+    embedder = load_embedder(
+        config, ModelSet(ModelSpec("detector", "scrfd"), comparators), load_network, "meta", upload
+    )
     requests, results = map_arrays(upload, create_requests(4)), map_arrays(upload, embedder.create_results(4))
     pyramids = Pyramids(upload(np.zeros(99, np.uint8)), requests.levels, resample_with_torch)
     stages = list(embedder.list_stages(True, CANVAS_SIDE, embedder.dimensions))

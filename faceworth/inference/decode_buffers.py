@@ -1,6 +1,7 @@
 """Fixed buffers that images are decoded into. Their number and size bound the read-ahead."""
 
 import ctypes
+import math
 import mmap
 import os
 import signal
@@ -18,66 +19,83 @@ from faceworth.inference.loader import ImageLoader, LoadedImages
 from faceworth.inference.search import ImageTask
 from faceworth.schemas.errors import FaceworthError
 
-SLOT_BYTES = 32 << 20  # Fits the largest pyramid; see MAX_SOURCE_SIDE.
+DECODE_BUFFER_BYTES = 32 << 20  # Fits the largest pyramid; see MAX_SOURCE_SIDE.
+_DECODER_NICENESS = 5  # The parent's threads, which drive the GPUs, must be scheduled first.
+_PARENT_POLL_SECONDS = 0.5
+_MFD_CLOEXEC = 1  # From <sys/mman.h>
 
 
-class Slot:
+class DecodeBuffer:
     """A buffer that the calling thread fills."""
 
     def __init__(self) -> None:
-        self.pixels = np.empty(SLOT_BYTES, np.uint8)
+        self.pixels = np.empty(DECODE_BUFFER_BYTES, np.uint8)
 
     def load_images(self, loader: ImageLoader, tasks: Sequence[ImageTask], max_bytes: int) -> LoadedImages:
+        """Decode as many of `tasks` into `pixels` as fit, using at most about `max_bytes` of other memory."""
         return loader.load_images(tasks, self.pixels, max_bytes)
 
 
-class ProcessSlot(Slot):
+class SharedDecodeBuffer(DecodeBuffer):
     """A buffer that `process` fills, because one interpreter cannot decode as fast as a GPU embeds. Linux only."""
 
     def __init__(self, process: ProcessPoolExecutor, resources: ExitStack) -> None:
         descriptor = _create_anonymous_file()
         resources.callback(os.close, descriptor)
-        os.ftruncate(descriptor, SLOT_BYTES)
-        self.pixels = np.frombuffer(mmap.mmap(descriptor, SLOT_BYTES), np.uint8)
-        self._process, self._path = process, f"/proc/{os.getpid()}/fd/{descriptor}"
+        os.ftruncate(descriptor, DECODE_BUFFER_BYTES)
+        self.pixels = np.frombuffer(mmap.mmap(descriptor, DECODE_BUFFER_BYTES), np.uint8)
+        self._process = process
+        self._path = f"/proc/{os.getpid()}/fd/{descriptor}"
 
     def load_images(self, loader: ImageLoader, tasks: Sequence[ImageTask], max_bytes: int) -> LoadedImages:
+        """Decode in the buffer's process. Raises FaceworthError if that process has died."""
         try:
             return self._process.submit(_load_shared_images, loader, tasks, self._path, max_bytes).result()
         except BrokenProcessPool:
             raise FaceworthError("a decoding process died, perhaps for lack of memory; rerun to resume") from None
 
 
-def start_process_slots(loader: ImageLoader, process_count: int, slot_count: int, resources: ExitStack) -> list[Slot]:
-    """Start the processes, and return at least `slot_count` slots. Closing `resources` ends them."""
+def start_decoding_processes(
+    loader: ImageLoader, process_count: int, buffer_count: int, resources: ExitStack
+) -> list[DecodeBuffer]:
+    """Start the processes, and return at least `buffer_count` buffers that they fill. Closing `resources` ends them."""
     processes = []
     for _ in range(process_count):
-        processes.append(ProcessPoolExecutor(1, initializer=_initialize_process, initargs=[os.getpid()]))
-        resources.callback(processes[-1].shutdown, kill_workers=True)
-        processes[-1].submit(id, loader)  # Starts it, so that it imports the loader while the models load
-    return [ProcessSlot(process, resources) for _ in range(-(-slot_count // process_count)) for process in processes]
+        process = ProcessPoolExecutor(1, initializer=_initialize_process, initargs=[os.getpid()])
+        resources.callback(process.shutdown, kill_workers=True)
+        process.submit(_import_loader, loader)
+        processes.append(process)
+    buffers: list[DecodeBuffer] = []
+    for _ in range(math.ceil(buffer_count / process_count)):
+        buffers.extend(SharedDecodeBuffer(process, resources) for process in processes)
+    return buffers
 
 
 def _create_anonymous_file() -> int:
     """Return a descriptor. Unlike /dev/shm, which containers limit to 64 MiB, it has no quota and no name to leak."""
-    close_on_exec = 1
-    # Portable builds of Python lack os.memfd_create.
-    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"faceworth-pixels", close_on_exec)) < 0:
-        raise OSError(ctypes.get_errno(), f"cannot create shared memory: {os.strerror(ctypes.get_errno())}")
+    libc = ctypes.CDLL(None, use_errno=True)  # Portable builds of Python lack os.memfd_create.
+    descriptor = libc.memfd_create(b"faceworth-pixels", _MFD_CLOEXEC)
+    if descriptor < 0:
+        error_number = ctypes.get_errno()
+        raise OSError(error_number, f"cannot create shared memory: {os.strerror(error_number)}")
     return descriptor
 
 
 def _initialize_process(parent_pid: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
-    os.nice(5)  # The parent's threads, which drive the GPUs, go first.
+    os.nice(_DECODER_NICENESS)
     cv2.setNumThreads(1)
     threading.Thread(target=_exit_with_parent, args=[parent_pid], daemon=True).start()
 
 
+def _import_loader(loader: ImageLoader) -> None:
+    """Do nothing. Unpickling `loader` makes a new process import its modules while the parent loads the models."""
+
+
 def _exit_with_parent(parent_pid: int) -> None:
-    """A killed parent cannot shut its processes down."""
+    """Exit once the parent has ended, because a killed parent cannot shut its processes down."""
     while os.getppid() == parent_pid:
-        time.sleep(0.5)
+        time.sleep(_PARENT_POLL_SECONDS)
     os._exit(1)
 
 
