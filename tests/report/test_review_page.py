@@ -218,14 +218,29 @@ def test_move_to_a_typed_subject_follows_that_subjects_merge(page, output_direct
     assert save_table(page, tmp_path / "table.csv") == expected
 
 
-def test_chained_merges_end_in_one_subject_and_a_photos_own_decision_wins(page, output_directory, tmp_path):
+def add_aliases(output_directory):
+    """Flag the subjects 002 and 004, which have one suspect photo each, as duplicates of 006."""
     rows = read_rows_by_name(output_directory)
-    for row in rows.values():  # 002 and 004, which have one suspect photo each, become aliases of 006.
+    for row in rows.values():
         if row["subject"] in (PREFIX + "002", PREFIX + "004"):
             if not row["flags"]:
                 row.update(resembles_dataset=row["dataset"], resembles_subject=PREFIX + "006")
             row["flags"].append("duplicate_subject")
     rewrite_labels(output_directory, list(rows.values()))
+
+
+def test_merge_moves_a_suspect_photo_only_once_it_is_kept(page, output_directory, tmp_path):
+    add_aliases(output_directory)
+    open_review(page, output_directory)
+    page.locator("article.pair").filter(has_text=PREFIX + "002").get_by_role("button", name="← Merge").click()
+    expected = {f"002/{index}": ("move", "006") for index in range(IMAGES_PER_SUBJECT)}
+    assert save_table(page, tmp_path / "table.csv") == expected
+    press_in_row(page, "001/1", "k")
+    assert save_table(page, tmp_path / "table.csv") == expected | {"001/1": ("move", "006")}
+
+
+def test_chained_merges_end_in_one_subject(page, output_directory, tmp_path):
+    add_aliases(output_directory)
     open_review(page, output_directory)
     press_in_row(page, "001/1", "d")
     pairs = page.locator("article.pair")

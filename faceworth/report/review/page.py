@@ -103,7 +103,7 @@ class ReviewPage:
             if _get_subject(row) in subjects:
                 subjects[_get_subject(row)]["faces"].append(self._face_indices[_get_image_id(row)])
         for row in self.suspects.paired_images.to_pylist():
-            subjects[_get_subject(row)]["images"].append(self._describe_image(row) | {"isFlagged": row["is_flagged"]})
+            subjects[_get_subject(row)]["images"].append(self._describe_image(row) | {"flags": row["flags"]})
         return list(subjects.values())
 
     def _describe_image(self, row: JsonObject) -> JsonObject:

@@ -28,7 +28,6 @@ MAX_PAIRED_IMAGES = 200_000  # A merge needs each image's id in the page. These 
 REVIEWED_FLAGS = tuple(flag for flag in FLAGS if flag != "duplicate_image")
 
 _SUSPECT_FLAGS = ("wrong_subject", "weak_reference")  # They are on the photo that causes them.
-_FLAGS_ABOUT_THE_IMAGE = tuple(flag for flag in FLAGS if flag != "duplicate_subject")
 _SEPARATOR = "\0"  # Between a data set's name, which cannot contain it, and a name in that data set
 _DECISION_COLUMNS = (
     *("dataset", "sample_id", "subject", "role", "status", "label", "flags"),
@@ -72,7 +71,7 @@ class Suspects:
         pairs: The pairs to decide on, those with the fewest images first.
         omitted_pair_count: The number of further pairs, which exceed a limit.
         examples: The best photos of each subject that `photos` and `pairs` name, in order.
-        paired_images: The `dataset`, `sample_id`, `subject` and `is_flagged` of every image of the subjects in `pairs`.
+        paired_images: The `dataset`, `sample_id`, `subject` and `flags` of every image of the subjects in `pairs`.
     """
 
     photos: pa.Table
@@ -211,9 +210,7 @@ class _PhotoCollector:
         self.examples.add_table(candidates.append_column("_is_reference", pa.array(is_reference)))
 
         paired = photos.filter(pc.is_in(photos["_subject"], self._paired_keys))
-        is_flagged = pa.array(has_flag(paired, *_FLAGS_ABOUT_THE_IMAGE))
-        paired_images = paired.select(["dataset", "sample_id", "subject"]).append_column("is_flagged", is_flagged)
-        self.paired_images.add_table(paired_images)
+        self.paired_images.add_table(paired.select(["dataset", "sample_id", "subject", "flags"]))
 
 
 def _select_photos(labels: pa.Table) -> pa.Table:

@@ -90,11 +90,13 @@ function computeCorrections(data, log) {
   const decidedItems = data.items.filter((item) => log.getDecision(item) !== null);
 
   for (const subject of data.subjects.filter((subject) => merges.isMerged(subject))) {
-    subject.images.forEach((image) => table.moveImage(image, merges.resolveSubject(subject)));
+    // A move confirms an image's subject, so a photo that seems to show another person needs its own decision.
+    const movedImages = subject.images.filter((image) => !image.flags.includes("wrong_subject"));
+    movedImages.forEach((image) => table.moveImage(image, merges.resolveSubject(subject)));
   }
   for (const item of decidedItems) {
     if (item.kind === "photo") {
-      applyPhotoDecision(table, data, item, log.getDecision(item));
+      applyPhotoDecision(table, data, merges, item, log.getDecision(item));
     } else if (log.getDecision(item).action === "keep") {
       // If one of the two is merged, the subject that receives its images is the one to confirm.
       keepSubject(table, merges.resolveSubject(data.subjects[item.left]));
@@ -109,8 +111,11 @@ function computeCorrections(data, log) {
   });
 }
 
-function applyPhotoDecision(table, data, item, decision) {
-  if (decision.action === "keep") {
+function applyPhotoDecision(table, data, merges, item, decision) {
+  const subject = data.subjects[item.subject];
+  if (decision.action === "keep" && merges.isMerged(subject)) {
+    table.moveImage(item.image, merges.resolveSubject(subject));
+  } else if (decision.action === "keep") {
     table.keepImage(item.image);
   } else if (decision.action === "drop") {
     table.dropImage(item.image);
@@ -121,7 +126,7 @@ function applyPhotoDecision(table, data, item, decision) {
 
 /** Confirm that `subject` is a person of its own. `keep` clears every flag, so images with other flags get no row. */
 function keepSubject(table, subject) {
-  const unflaggedImages = subject.images.filter((image) => !image.isFlagged);
+  const unflaggedImages = subject.images.filter((image) => image.flags.every((flag) => flag === "duplicate_subject"));
   unflaggedImages.forEach((image) => table.keepImage(image));
 }
 

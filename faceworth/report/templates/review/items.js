@@ -124,12 +124,17 @@ class ItemRenderer {
   }
 
   #createPairPanels(item) {
-    const [leftPanel, rightPanel] = [item.left, item.right].map((subjectIndex) => {
-      const subject = this.#data.subjects[subjectIndex];
+    const subjects = [this.#data.subjects[item.left], this.#data.subjects[item.right]];
+    const [leftPanel, rightPanel] = subjects.map((subject) => {
       const unit = subject.images.length === 1 ? "image" : "images";
       return this.#createSubjectPanel(`${formatCount(subject.images.length)} ${unit} of`, subject);
     });
-    return [leftPanel, createElement("div", "question", "The same person?"), rightPanel];
+    const question = createElement("div", "question", "The same person?");
+    const images = subjects.flatMap((subject) => subject.images);
+    if (images.some((image) => image.flags.includes("wrong_subject"))) {
+      question.append(createElement("p", "details", "A merge includes a suspect photo only if you keep that photo."));
+    }
+    return [leftPanel, question, rightPanel];
   }
 
   /** Return the name and the example faces of `subject`, except for the face with the index `excludedFace`. */
