@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from typing import Any
 
 import pyarrow as pa
 
@@ -23,6 +24,7 @@ EXTRA_PREFIX = "extra:"  # Of a manifest's pass-through columns, until the label
 EMBEDDING_PREFIX = "embedding_"
 POINTS_TYPE = pa.list_(pa.float32())
 STORED_QUALITIES = ("serfiq", "embedding_norm")  # Beside each embedding
+_COMPARATOR_QUANTITIES = ("mated_mean", "non_mated_mean", "utility", "utility_score", *STORED_QUALITIES)
 VARIANT_COLUMNS = {"source_sample_id": pa.string(), "degradation": pa.string(), "severity": pa.int32()}
 
 SAMPLE_SCHEMA = pa.schema(
@@ -77,16 +79,19 @@ def create_labels_schema(
     comparator_names: Iterable[str], on_top_names: Iterable[str] = (), has_variants: bool = False
 ) -> pa.Schema:
     """Return the schema of the labels, without a manifest's pass-through columns."""
-    quantities = ("mated_mean", "non_mated_mean", "utility", "utility_score", *STORED_QUALITIES)
+    score_names = []
+    for comparator_name in comparator_names:
+        score_names += [f"{quantity}_{comparator_name}" for quantity in _COMPARATOR_QUANTITIES]
+    score_names += [f"serfiq_on_top_{name}" for name in on_top_names]
+    score_names += [f"utility_score_{fusion}" for fusion in FUSIONS]
+    variant_fields = VARIANT_COLUMNS if has_variants else {}
     return pa.schema(
         {
             **dict.fromkeys(("dataset", "sample_id", "uri", "subject", "role", "status", "error"), pa.string()),
             "face_count": pa.int32(),
             "box": POINTS_TYPE,
             "landmarks": POINTS_TYPE,
-            **{f"{quantity}_{name}": pa.float64() for name in comparator_names for quantity in quantities},
-            **{f"serfiq_on_top_{name}": pa.float64() for name in on_top_names},
-            **{f"utility_score_{fusion}": pa.float64() for fusion in FUSIONS},
+            **dict.fromkeys(score_names, pa.float64()),
             "label": pa.int32(),
             "pooled_label": pa.int32(),
             "band": pa.string(),
@@ -99,7 +104,7 @@ def create_labels_schema(
             "reference_origin": pa.string(),
             "portrait_misses": pa.list_(pa.string()),
             "image_digest": pa.string(),
-            **(VARIANT_COLUMNS if has_variants else {}),
+            **variant_fields,
         }
     )
 
@@ -109,9 +114,11 @@ def create_qualities_schema(comparators: Iterable[ModelSpec], quality_models: It
     names = ("dataset", "sample_id", "uri", "subject", "status", "error", "face_count", "box", "landmarks", *MEASURES)
     quality_names = [name for comparator in comparators for name in list_quality_names(comparator)]
     quality_names += [model.name for model in quality_models]
-    qualities = [pa.field(name, pa.float64()) for name in quality_names]
     labels_schema = create_labels_schema(())
-    return pa.schema([*map(labels_schema.field, names), *qualities, labels_schema.field("image_digest")])
+    fields = [labels_schema.field(name) for name in names]
+    fields += [pa.field(name, pa.float64()) for name in quality_names]
+    fields.append(labels_schema.field("image_digest"))
+    return pa.schema(fields)
 
 
 def list_quality_names(comparator: ModelSpec) -> list[str]:
@@ -128,8 +135,11 @@ def unify_extra_fields(fields: Iterable[pa.Field]) -> pa.Schema:
     """Return one field for each name. A column with conflicting types becomes a string column."""
     types: dict[str, pa.DataType] = {}
     for field in fields:
-        known_types = {types.get(field.name, field.type), field.type} - {pa.null()}
-        types[field.name] = pa.string() if len(known_types) > 1 else next(iter(known_types), pa.null())
+        known_type = types.get(field.name, pa.null())
+        if known_type == pa.null():
+            types[field.name] = field.type
+        elif field.type not in (known_type, pa.null()):
+            types[field.name] = pa.string()
     return pa.schema(types)
 
 
@@ -137,7 +147,9 @@ def append_extra_fields(schema: pa.Schema, extra_fields: Iterable[pa.Field]) -> 
     """Append pass-through columns, prefixing `input_` to a name that collides with another in any letter case."""
     for field in extra_fields:
         name = field.name.removeprefix(EXTRA_PREFIX)
-        while name.lower() in ("source_sample_id", *map(str.lower, schema.names)):  # That one marks a variant.
+        reserved_names = {existing_name.lower() for existing_name in schema.names}
+        reserved_names.add("source_sample_id")  # It marks a variant, also in a run without any.
+        while name.lower() in reserved_names:
             name = f"input_{name}"
         schema = schema.append(field.with_name(name))
     return schema
@@ -145,23 +157,38 @@ def append_extra_fields(schema: pa.Schema, extra_fields: Iterable[pa.Field]) -> 
 
 def find_slice_columns(requested_names: Iterable[str], column_names: Iterable[str]) -> list[str]:
     """Return those of `column_names` that `--slice` names, however it spells them. Raises FaceworthError."""
-    names = {normalize_column_name(name).removeprefix("input_"): name for name in column_names}
-    keys = {normalize_column_name(name).removeprefix("input_"): name for name in requested_names}
-    unknown_names = [name for key, name in keys.items() if key not in names]
-    if unknown_names:
-        available = ", ".join(names.values()) or "none"
-        raise FaceworthError(f"--slice {unknown_names[0]} is not a column of the labels or the manifest: {available}")
-    return [names[key] for key in keys]
+    columns_by_key = {_normalize_slice_name(name): name for name in column_names}
+    requested_by_key = {_normalize_slice_name(name): name for name in requested_names}
+    for key, name in requested_by_key.items():
+        if key not in columns_by_key:
+            available = ", ".join(columns_by_key.values()) or "none"
+            raise FaceworthError(f"--slice {name} is not a column of the labels or the manifest: {available}")
+    return [columns_by_key[key] for key in requested_by_key]
+
+
+def _normalize_slice_name(name: str) -> str:
+    return normalize_column_name(name).removeprefix("input_")
 
 
 def cast_to_schema(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Return `table` in the order and types of `schema`, with nulls for missing columns."""
     names = set(table.column_names)
-    columns = [
-        table[field.name].cast(field.type) if field.name in names else pa.nulls(len(table), field.type)
-        for field in schema
-    ]
+    columns = []
+    for field in schema:
+        if field.name in names:
+            columns.append(table[field.name].cast(field.type))
+        else:
+            columns.append(pa.nulls(len(table), field.type))
     return pa.table(columns, schema=schema)
+
+
+def merge_columns(*tables: pa.Table) -> dict[str, Any]:
+    """Return the columns of `tables` by name. Where two tables have the same name, the later one's is returned."""
+    columns = {}
+    for table in tables:
+        for name in table.column_names:
+            columns[name] = table[name]
+    return columns
 
 
 def normalize_column_name(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Literal
 
 from faceworth.schemas.hardware import Hardware
@@ -10,9 +11,6 @@ from faceworth.schemas.preprocessing import Preprocessing
 
 NumberFormat = Literal["float32", "bfloat16", "float16", "int8"]
 FACE_TABLE = "_faces"  # The stored detections. No comparator's name starts with an underscore.
-# Of the names of blocks that are not listed images
-OTHER_FACES_PREFIX = "other-"
-VARIANTS_PREFIX = "variants-"
 QUALITY_PREFIX = "quality_"  # Of a quality model's column. Its ModelSpec and its stored table have the same name.
 
 
@@ -209,6 +207,22 @@ class PathRange:
     stop: str = ""
 
 
+class PartitionKind(StrEnum):
+    """What the rows of a partition and of its blocks are. The value begins the name of each stored block."""
+
+    IMAGES = ""  # The listed images
+    VARIANTS = "variants-"  # Degraded variants of the probes of another partition
+    OTHER_FACES = "other-"  # The faces of group photos besides the primary one
+
+    def format_block_name(self, fingerprint: str) -> str:
+        """Return the name under which a block of this kind is stored."""
+        return self.value + fingerprint
+
+    def has_block_name(self, block_name: str) -> bool:
+        """Return whether a stored block, of which only the name is known, is of this kind."""
+        return block_name[: block_name.find("-") + 1] == self.value
+
+
 @dataclass(frozen=True)
 class Block:
     """Consecutive samples of one partition that are embedded and stored together: a few hundred images."""
@@ -220,6 +234,7 @@ class Block:
     reusable_blocks: tuple[str, ...] = ()  # Stale blocks that contain some of its samples
     other_faces: str = ""  # The name of a block with the other faces of its group photos, if any were tried
     replaced_rows: tuple[tuple[int, int], ...] = ()  # (row, the row of `other_faces` that shows its subject)
+    kind: PartitionKind = PartitionKind.IMAGES
 
 
 @dataclass(frozen=True)
@@ -230,13 +245,17 @@ class Partition:
     row_count: int
     blocks: tuple[Block, ...] = ()
     source_name: str = ""  # Of the partition whose probes it has variants of, if any
+    kind: PartitionKind = PartitionKind.IMAGES
 
     @classmethod
-    def from_block_sizes(cls, name: str, block_sizes: list[tuple[Any, ...]]) -> "Partition":
-        """Create a partition from each block's name and row count, and optionally its last two fields."""
+    def from_block_sizes(
+        cls, name: str, block_sizes: list[tuple[Any, ...]], kind: PartitionKind = PartitionKind.IMAGES
+    ) -> "Partition":
+        """Create a partition from each block's name and row count, and optionally its fields on other faces."""
         blocks = []
         offset = 0
         for block_name, row_count, *other_fields in block_sizes:
-            blocks.append(Block(block_name, name, offset, row_count, (), *other_fields))
+            other_faces, replaced_rows = other_fields or ("", ())
+            blocks.append(Block(block_name, name, offset, row_count, (), other_faces, replaced_rows, kind))
             offset += row_count
-        return cls(name, offset, tuple(blocks))
+        return cls(name, offset, tuple(blocks), kind=kind)

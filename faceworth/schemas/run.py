@@ -59,6 +59,7 @@ class Run:
 
     @property
     def has_images(self) -> bool:
+        """False for a run on given embeddings."""
         return self.inputs[0]["kind"] != "embeddings"
 
     @property
@@ -68,10 +69,12 @@ class Run:
 
     @property
     def rows_directory(self) -> str:
+        """The subdirectory of the output that has one row for each image."""
         return "labels" if self.has_labels else "qualities"
 
     @property
     def variant_count(self) -> int:
+        """The number of rows that `--augment` added."""
         return self.counts.get("variants", 0)
 
     @property
@@ -81,6 +84,7 @@ class Run:
 
     @property
     def labelled_count(self) -> int:
+        """The number of rows with a label, variants included."""
         return sum(self.counts["band"].values())
 
     @property

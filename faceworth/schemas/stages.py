@@ -9,7 +9,7 @@ import pyarrow as pa
 from faceworth.schemas.job import Block, InferenceConfig, Job, Partition
 from faceworth.schemas.run import Calibration
 
-_MAX_ERROR_MESSAGES = 100
+_MAX_ERROR_MESSAGES = 100  # Messages can contain paths, and only the most frequent one is reported.
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class StageResult:
 
     @property
     def job(self) -> Job:
+        """The plan's job."""
         return self.plan.job
 
     @property
@@ -61,6 +62,7 @@ class StageResult:
         return sum(self.dimensions.values())
 
     def omit_tasks(self) -> Self:
+        """Return a copy for use as a side input, without the fields that grow with the number of images."""
         return replace(self, plan=self.plan.omit_tasks())
 
 
@@ -114,17 +116,17 @@ class BlockResult:
 
     @classmethod
     def from_faces(cls, faces: pa.Table, embedded_count: int = 0) -> "BlockResult":
+        """Return the result of a block whose stored `faces` have a `status` and an `error`."""
         errors = faces["error"].drop_null()
         return cls(Counter(faces["status"].to_pylist()), Counter(errors.to_pylist()), embedded_count)
 
     def __add__(self, other: "BlockResult") -> "BlockResult":
-        error_counts = Counter(dict((self.error_counts + other.error_counts).most_common(_MAX_ERROR_MESSAGES)))
-        embedded_count = self.embedded_count + other.embedded_count
+        frequent_errors = (self.error_counts + other.error_counts).most_common(_MAX_ERROR_MESSAGES)
         return BlockResult(
-            self.status_counts + other.status_counts,
-            error_counts,
-            embedded_count,
-            self.invalid_blocks + other.invalid_blocks,
+            status_counts=self.status_counts + other.status_counts,
+            error_counts=Counter(dict(frequent_errors)),
+            embedded_count=self.embedded_count + other.embedded_count,
+            invalid_blocks=self.invalid_blocks + other.invalid_blocks,
         )
 
 

@@ -3,6 +3,7 @@
 Subjects with equally many images are processed together, as a stack of similarity matrices.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ _UPDATE_COUNT = 3  # A cluster rarely changes after that many updates.
 _MAX_SAMPLED_IMAGES = 64  # A larger subject is clustered on a sample, so the cost is linear in the images.
 _MIN_MATE_COUNT = 3  # Fewer would let one look-alike confirm an image.
 _MATE_FRACTION = 1 / 3  # Of a large cluster, so that chance matches do not grow with its size
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # The fractional parts of its multiples are spread most evenly.
 _BATCH_ROWS = 1024  # Keeps the temporary arrays in the CPU cache
 
 
@@ -34,29 +36,38 @@ class Clusters:
 def find_dominant_clusters(
     embeddings: np.ndarray, subject_indices: np.ndarray, votes: np.ndarray, similarity: NormalizedSimilarity
 ) -> Clusters:
-    """Cluster each subject's images.
+    """Cluster each subject's images, and compare each image with the cluster that has the most votes.
 
     Args:
-        votes: What each image counts for; the cluster with the most votes is dominant. An image with 0 is ignored.
+        embeddings: One row for each image.
+        subject_indices: The subject of each image.
+        votes: The weight of each image. An image with 0 is ignored.
+        similarity: Compares the embeddings.
     """
-    clusters = Clusters(votes > 0, np.full(len(votes), np.nan), np.zeros(len(votes), int))
+    clusters = Clusters(
+        is_member=votes > 0, similarities=np.full(len(votes), np.nan), mate_counts=np.zeros(len(votes), int)
+    )
     if not similarity.is_defined:
         return clusters
     for rows in iter_subject_stacks(subject_indices, votes > 0):
-        sampled_rows = _sample_rows(rows, votes)
+        image_count = rows.shape[1]
+        is_sampled = image_count > _MAX_SAMPLED_IMAGES
+        sampled_rows = _sample_rows(rows, votes) if is_sampled else rows
         sample = embeddings[sampled_rows]
         similarities = similarity.compare_all(sample, sample)
         is_member = _select_dominant_cluster(similarities, votes[sampled_rows])
         clusters.is_member[rows] = False
         clusters.is_member[sampled_rows] = is_member
-        for batch in np.array_split(rows, -(-rows.shape[1] // _BATCH_ROWS), axis=1):
-            if sampled_rows is not rows:
-                similarities = similarity.compare_all(embeddings[batch], sample)
-            is_other = batch[:, :, None] != sampled_rows[:, None]
+        for batch_rows in np.array_split(rows, math.ceil(image_count / _BATCH_ROWS), axis=1):
+            if is_sampled:
+                similarities = similarity.compare_all(embeddings[batch_rows], sample)
+            is_other = batch_rows[:, :, None] != sampled_rows[:, None]
             is_mate = is_other & is_member[:, None]
             # A cluster's only member is compared with the images outside it.
             is_mate = np.where(is_mate.any(axis=2, keepdims=True), is_mate, is_other)
-            clusters.similarities[batch], clusters.mate_counts[batch] = _average_nearest(similarities, is_mate)
+            mean_similarities, mate_counts = _average_nearest(similarities, is_mate)
+            clusters.similarities[batch_rows] = mean_similarities
+            clusters.mate_counts[batch_rows] = mate_counts
     return clusters
 
 
@@ -74,10 +85,7 @@ def iter_subject_stacks(subject_indices: np.ndarray, mask: np.ndarray) -> Iterat
 
 def _sample_rows(rows: np.ndarray, votes: np.ndarray) -> np.ndarray:
     """Return each subject's images with the most votes. Among equals, they are spread evenly over the input."""
-    if rows.shape[1] <= _MAX_SAMPLED_IMAGES:
-        return rows
-    golden_ratio = (1 + 5**0.5) / 2
-    order = np.argsort(np.arange(rows.shape[1]) * golden_ratio % 1, kind="stable")
+    order = np.argsort(np.arange(rows.shape[1]) * _GOLDEN_RATIO % 1, kind="stable")
     shuffled = rows[:, order]
     selected = np.argsort(-votes[shuffled], axis=1, kind="stable")[:, :_MAX_SAMPLED_IMAGES]
     return np.take_along_axis(shuffled, selected, axis=1)
@@ -90,19 +98,21 @@ def _select_dominant_cluster(similarities: np.ndarray, votes: np.ndarray) -> np.
     is_reliable = votes >= _MIN_RELIABLE_VOTE * np.minimum(votes.max(axis=1, keepdims=True), 1)
     to_cluster = to_others  # (subject, seed, image)
     for _ in range(_UPDATE_COUNT):
-        is_member = is_self | (is_reliable[:, None] & (np.minimum(to_cluster, to_others) > _MIN_MEMBER_SIMILARITY))
+        matches_seed_and_cluster = np.minimum(to_cluster, to_others) > _MIN_MEMBER_SIMILARITY
+        is_member = is_self | (is_reliable[:, None] & matches_seed_and_cluster)
         weights = is_member.astype(np.float32)
         other_counts = weights.sum(axis=2, keepdims=True) - weights
         to_cluster = weights @ to_others / np.maximum(other_counts, 1)
-    # A near miss counts in part, so that a person in varied poses outvotes another in a few similar photos.
+    # Non-members count in part, so that a person in varied poses outvotes another in a few similar photos.
     shares = np.clip((to_cluster - _MIN_VOTER_SIMILARITY) / (_MIN_MEMBER_SIMILARITY - _MIN_VOTER_SIMILARITY), 0, 1)
     vote_counts = np.einsum("sij,sj->si", np.maximum(shares, weights), votes)
     cohesions = np.einsum("sij,sij->si", to_cluster, weights)
-    seeds = np.where(is_reliable, vote_counts + _COHESION_WEIGHT * cohesions, -np.inf).argmax(axis=1)
+    seed_scores = np.where(is_reliable, vote_counts + _COHESION_WEIGHT * cohesions, -np.inf)
+    seeds = seed_scores.argmax(axis=1)
     is_core = is_member[np.arange(len(seeds)), seeds]
     if (is_core == is_reliable).all():
         return is_core
-    # Someone whose looks vary has photos that match only a part of the core.
+    # A person whose appearance varies has photos that match only a part of the core.
     nearest_similarities, _ = _average_nearest(to_others, is_core[:, None] & ~is_self)
     return is_core | (is_reliable & (nearest_similarities > _MIN_JOINING_SIMILARITY))
 
@@ -110,7 +120,9 @@ def _select_dominant_cluster(similarities: np.ndarray, votes: np.ndarray) -> np.
 def _average_nearest(similarities: np.ndarray, is_mate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the mean of each image's highest similarities to its mates, and their number."""
     available_counts = is_mate.sum(axis=2)
-    counts = np.minimum(np.maximum(_MIN_MATE_COUNT, (_MATE_FRACTION * available_counts).astype(int)), available_counts)
+    counts = np.maximum((_MATE_FRACTION * available_counts).astype(int), _MIN_MATE_COUNT)
+    counts = np.minimum(counts, available_counts)
     descending = -np.sort(np.where(is_mate, -similarities, np.inf), axis=2)
-    sums = np.take_along_axis(descending.cumsum(axis=2), counts[:, :, None] - 1, axis=2)[:, :, 0]
+    running_sums = descending.cumsum(axis=2)
+    sums = np.take_along_axis(running_sums, counts[:, :, None] - 1, axis=2)[:, :, 0]
     return sums / np.maximum(counts, 1), counts

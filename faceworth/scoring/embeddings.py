@@ -9,8 +9,14 @@ _BATCH_ROWS = 256  # 1 MiB of two 512-d comparators
 _MIN_TENSOR_LENGTH = 1e-12  # Avoids a division by zero
 
 
+def compute_row_products(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Return the dot product of each row of `left` with the same row of `right`."""
+    return np.einsum("ij,ij->i", left, right)
+
+
 def has_embedding(embeddings: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", embeddings, embeddings) > 0
+    """Return a mask of the rows that are not zero."""
+    return compute_row_products(embeddings, embeddings) > 0
 
 
 def l2_normalize(vectors: Any) -> Any:
@@ -24,7 +30,8 @@ def l2_normalize(vectors: Any) -> Any:
 
 def split_by_comparator(matrix: np.ndarray, dimensions: Mapping[str, int]) -> dict[str, np.ndarray]:
     """Return a view of each comparator's columns of `matrix`, in which their embeddings are concatenated."""
-    return dict(zip(dimensions, np.split(matrix, np.cumsum(list(dimensions.values()))[:-1], axis=1), strict=True))
+    boundaries = np.cumsum(list(dimensions.values()))[:-1]
+    return dict(zip(dimensions, np.split(matrix, boundaries, axis=1), strict=True))
 
 
 def find_complete_rows(matrix: np.ndarray, dimensions: Mapping[str, int]) -> np.ndarray:
@@ -41,7 +48,8 @@ def sum_by_group(
 
     rows = np.arange(len(embeddings)) if mask is None else np.flatnonzero(mask)
     ones = np.ones(len(rows), embeddings.dtype)
-    return csr_array((ones, (group_indices[rows], rows)), (group_count, len(embeddings))) @ embeddings
+    membership = csr_array((ones, (group_indices[rows], rows)), shape=(group_count, len(embeddings)))
+    return membership @ embeddings
 
 
 def compute_group_scores(
@@ -51,7 +59,7 @@ def compute_group_scores(
     scores = np.full(len(embeddings), np.nan)
     vectors = group_vectors.astype(embeddings.dtype, copy=False)
     for rows in iter_batches(mask):
-        scores[rows] = np.einsum("ij,ij->i", embeddings[rows], vectors[group_indices[rows]])
+        scores[rows] = compute_row_products(embeddings[rows], vectors[group_indices[rows]])
     return scores
 
 

@@ -1,12 +1,13 @@
 """Each probe's mean score against its mated (genuine) and its non-mated (impostor) references."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from faceworth.scoring.embeddings import (
     compute_group_scores,
+    compute_row_products,
     has_embedding,
     iter_batches,
     split_by_comparator,
@@ -20,7 +21,10 @@ _FIXED_POINT_SCALE = 2.0**36  # Resolves 1e-11, and the sums of 130 million refe
 
 @dataclass(frozen=True)
 class ProbeScores:
-    """The means are NaN for a probe that lacks an embedding, a mated reference or a non-mated reference."""
+    """Each probe's mean scores, and the statistics of all their scores.
+
+    The means are NaN for a probe that lacks an embedding, a mated reference or a non-mated reference.
+    """
 
     mated_mean: np.ndarray
     non_mated_mean: np.ndarray
@@ -40,10 +44,11 @@ class AnchorMoments:
 
     @classmethod
     def from_embeddings(cls, embeddings: np.ndarray, is_anchor: np.ndarray) -> "AnchorMoments":
+        """Return the moments of the rows of `embeddings` in the mask `is_anchor`."""
         total = embeddings[is_anchor].sum(axis=0, dtype=np.float64)
         gram = _compute_gram(embeddings, is_anchor)
-        scaled_sum, scaled_gram = (np.rint(values * _FIXED_POINT_SCALE).astype(np.int64) for values in (total, gram))
-        return cls(int((is_anchor & has_embedding(embeddings)).sum()), scaled_sum, scaled_gram)
+        count = int(np.count_nonzero(is_anchor & has_embedding(embeddings)))
+        return cls(count, _convert_to_fixed_point(total), _convert_to_fixed_point(gram))
 
     def __add__(self, other: "AnchorMoments") -> "AnchorMoments":
         return AnchorMoments(
@@ -61,13 +66,32 @@ class GalleryMoments:
     def from_embeddings(
         cls, references: np.ndarray, is_anchor: np.ndarray, dimensions: Mapping[str, int]
     ) -> "GalleryMoments":
+        """Return the moments of the rows of the concatenated `references` in the mask `is_anchor`."""
         views = split_by_comparator(references, dimensions)
         return cls({name: AnchorMoments.from_embeddings(view, is_anchor) for name, view in views.items()})
 
     def __add__(self, other: "GalleryMoments") -> "GalleryMoments":
-        if not (self.by_comparator and other.by_comparator):
-            return GalleryMoments(self.by_comparator or other.by_comparator)
-        return GalleryMoments({name: own + other.by_comparator[name] for name, own in self.by_comparator.items()})
+        if not self.by_comparator:
+            return other
+        if not other.by_comparator:
+            return self
+        sums = {name: moments + other.by_comparator[name] for name, moments in self.by_comparator.items()}
+        return GalleryMoments(sums)
+
+
+class _ScoreSums:
+    """For each of some probes, the count, the sum and the sum of squares of a set of its scores."""
+
+    def __init__(self, probe_count: int) -> None:
+        self.counts = np.zeros(probe_count)
+        self.sums = np.zeros(probe_count)
+        self.squares = np.zeros(probe_count)
+
+    def add_scores(self, probe_rows: np.ndarray, scores: np.ndarray) -> None:
+        """Add one score for each of the distinct `probe_rows`."""
+        self.counts[probe_rows] += 1
+        self.sums[probe_rows] += scores
+        self.squares[probe_rows] += scores**2
 
 
 class Gallery:
@@ -80,6 +104,7 @@ class Gallery:
         embeddings: One row for each reference.
         subject_keys: The subject of each reference.
         is_anchor: Which references are part of `anchors`. The others are wrong, or were added after the calibration.
+        anchors: The moments of the anchors of all subjects.
     """
 
     def __init__(
@@ -101,24 +126,28 @@ class Gallery:
         is_scored = mask & (counts > 0)
         if is_scored.any():
             is_scored &= has_embedding(embeddings)
-        # The count, sum and sum of squares of each probe's mated scores, and of those against anchors
-        mated, mated_anchors = np.zeros((2, 3, len(embeddings)))
+        mated = _ScoreSums(len(embeddings))
+        mated_anchors = _ScoreSums(len(embeddings))
         anchor_sums = np.zeros(len(embeddings))
         for rows in iter_batches(is_scored):
             probes = embeddings[rows].astype(np.float64)
-            mated[:, rows], mated_anchors[:, rows] = self._sum_mated_scores(probes, starts[rows], counts[rows])
             anchor_sums[rows] = np.einsum("ij,j->i", probes, self._anchor_sum)
+            for indices, reference_rows in self._iter_mated_references(starts[rows], counts[rows]):
+                scores = compute_row_products(probes[indices], self._embeddings[reference_rows].astype(np.float64))
+                is_anchor = self._is_anchor[reference_rows]
+                mated.add_scores(rows[indices], scores)
+                mated_anchors.add_scores(rows[indices][is_anchor], scores[is_anchor])
 
-        non_mated_counts = np.where(is_scored, self._anchor_count - mated_anchors[0], 0)
-        non_mated_sums = anchor_sums - mated_anchors[1]
-        sum_of_squares = self._sum_squared_anchor_scores(embeddings, is_scored) - mated_anchors[2].sum()
+        non_mated_counts = np.where(is_scored, self._anchor_count - mated_anchors.counts, 0)
+        non_mated_sums = anchor_sums - mated_anchors.sums
+        non_mated_squares = self._sum_squared_anchor_scores(embeddings, is_scored) - mated_anchors.squares.sum()
         has_means = non_mated_counts > 0
-        mated_means = mated[1] / np.where(has_means, counts, np.nan)
+        mated_means = mated.sums / np.where(has_means, counts, np.nan)
         non_mated_means = non_mated_sums / np.where(has_means, non_mated_counts, np.nan)
         statistics = ScoreStatistics.from_differences(
-            Moments.from_sums(*mated.sum(axis=1)),
-            Moments.from_sums(non_mated_counts.sum(), non_mated_sums.sum(), sum_of_squares),
-            (mated_means - non_mated_means)[has_means],
+            mated=Moments.from_sums(mated.counts.sum(), mated.sums.sum(), mated.squares.sum()),
+            non_mated=Moments.from_sums(non_mated_counts.sum(), non_mated_sums.sum(), non_mated_squares),
+            differences=(mated_means - non_mated_means)[has_means],
         )
         return ProbeScores(mated_means, non_mated_means, statistics)
 
@@ -126,26 +155,30 @@ class Gallery:
         """Return only the non-mated means of `score_probes`, which costs far less."""
         reference_keys, groups = np.unique(self._sorted_subject_keys, return_inverse=True)
         is_anchor = self._is_anchor[self._rows_by_subject]
-        own_sums = sum_by_group(self._embeddings[self._rows_by_subject], groups, len(reference_keys), is_anchor)
+        mated_sums = sum_by_group(self._embeddings[self._rows_by_subject], groups, len(reference_keys), is_anchor)
         counts = self._anchor_count - np.bincount(groups[is_anchor], minlength=len(reference_keys))
-        other_means = (self._anchor_sum - own_sums) / np.where(counts > 0, counts, np.nan)[:, None]
+        other_means = (self._anchor_sum - mated_sums) / np.where(counts > 0, counts, np.nan)[:, None]
         mask = mask & np.isin(subject_keys, reference_keys) & has_embedding(embeddings)
         return compute_group_scores(embeddings, other_means, np.searchsorted(reference_keys, subject_keys), mask)
 
-    def _sum_mated_scores(self, probes: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        sums = np.zeros((2, 3, len(probes)))
-        for position in range(counts.max()):
-            rows = slice(None) if position < counts.min() else np.flatnonzero(counts > position)
-            references = self._rows_by_subject[starts[rows] + position]
-            scores = np.einsum("ij,ij->i", probes[rows], self._embeddings[references].astype(np.float64))
-            powers = np.stack([np.ones_like(scores), scores, scores**2])
-            sums[0][:, rows] += powers
-            sums[1][:, rows] += powers * self._is_anchor[references]
-        return sums
+    def _iter_mated_references(
+        self, starts: np.ndarray, counts: np.ndarray
+    ) -> Iterator[tuple[slice | np.ndarray, np.ndarray]]:
+        """Yield for each k the indices of the probes with a k-th reference, and the rows of those references."""
+        min_count = counts.min()
+        for rank in range(counts.max()):
+            indices = slice(None) if rank < min_count else np.flatnonzero(counts > rank)  # A slice copies no probe.
+            yield indices, self._rows_by_subject[starts[indices] + rank]
 
     def _sum_squared_anchor_scores(self, embeddings: np.ndarray, mask: np.ndarray) -> float:
+        if not mask.any():
+            return 0.0
         # Not BLAS's dot product, whose rounding depends on the number of threads
-        return float(np.einsum("ij,ij->", _compute_gram(embeddings, mask), self._anchor_gram)) if mask.any() else 0.0
+        return float(np.einsum("ij,ij->", _compute_gram(embeddings, mask), self._anchor_gram))
+
+
+def _convert_to_fixed_point(values: np.ndarray) -> np.ndarray:
+    return np.rint(values * _FIXED_POINT_SCALE).astype(np.int64)
 
 
 def _compute_gram(embeddings: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -154,7 +187,7 @@ def _compute_gram(embeddings: np.ndarray, mask: np.ndarray) -> np.ndarray:
     The product is in float32, which halves its cost. The rows are centred first, so that it stays precise for a
     comparator whose scores are all near 1.
     """
-    gram = np.zeros((embeddings.shape[1],) * 2)
+    gram = np.zeros((embeddings.shape[1], embeddings.shape[1]))
     row_indices = np.flatnonzero(mask)
     for start in range(0, len(row_indices), _GRAM_BATCH_ROWS):
         rows = embeddings[row_indices[start : start + _GRAM_BATCH_ROWS]]

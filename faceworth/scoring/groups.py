@@ -26,10 +26,11 @@ def find_first_members(item_count: int, pairs: np.ndarray | list[tuple[int, int]
         return np.arange(item_count)
     from scipy.sparse import coo_array, csgraph  # Importing csgraph takes 0.2 s.
 
-    left, right = np.array(pairs, np.int64).T
-    graph = coo_array((np.ones(len(left)), (left, right)), (item_count, item_count))
+    edges = np.array(pairs, np.int64)
+    graph = coo_array((np.ones(len(edges)), (edges[:, 0], edges[:, 1])), shape=(item_count, item_count))
     _, components = csgraph.connected_components(graph, directed=False)
-    return np.unique(components, return_index=True)[1][components]
+    _, first_members = np.unique(components, return_index=True)
+    return first_members[components]
 
 
 def reduce_pairs(key_pairs: np.ndarray) -> np.ndarray:
@@ -53,18 +54,26 @@ def group_people(subjects: pa.Table, earlier: pa.Table, duplicate_keys: np.ndarr
     keys = people["subject_key"].to_numpy()
     order = np.argsort(keys)
     earlier_pairs = np.column_stack([earlier["subject_key"], earlier["person_key"]])
-    key_pairs = np.concatenate([earlier_pairs[earlier_pairs[:, 0] != earlier_pairs[:, 1]], duplicate_keys])
-    first_indices = find_first_members(len(keys), order[np.searchsorted(keys, key_pairs, sorter=order)])
+    earlier_pairs = earlier_pairs[earlier_pairs[:, 0] != earlier_pairs[:, 1]]
+    key_pairs = np.concatenate([earlier_pairs, duplicate_keys])
+    index_pairs = order[np.searchsorted(keys, key_pairs, sorter=order)]
+    first_indices = find_first_members(len(keys), index_pairs)
 
+    earlier_count = len(earlier)
     split_indices = compute_split_indices(keys)
-    split_indices[: len(earlier)] = earlier["split_index"]
-    split_indices[len(earlier) :] = split_indices[first_indices[len(earlier) :]]
-    alias_indices = first_indices.copy()
-    others = np.flatnonzero(first_indices != np.arange(len(keys)))
-    firsts, positions = np.unique(first_indices[others], return_index=True)
-    alias_indices[firsts] = others[positions]
-    columns = [*people.columns, keys[first_indices], keys[alias_indices], split_indices]
+    split_indices[:earlier_count] = earlier["split_index"]
+    split_indices[earlier_count:] = split_indices[first_indices[earlier_count:]]
+    columns = [*people.columns, keys[first_indices], keys[_select_aliases(first_indices)], split_indices]
     return pa.table(columns, schema=PEOPLE_SCHEMA).take(order)
+
+
+def _select_aliases(first_indices: np.ndarray) -> np.ndarray:
+    """Return another member of each item's group: the first one, or for that one the second. An only one is its own."""
+    alias_indices = first_indices.copy()
+    later_members = np.flatnonzero(first_indices != np.arange(len(first_indices)))
+    first_members, positions = np.unique(first_indices[later_members], return_index=True)
+    alias_indices[first_members] = later_members[positions]
+    return alias_indices
 
 
 def find_people(people: pa.Table, subject_keys: np.ndarray) -> pa.Table:
@@ -72,10 +81,15 @@ def find_people(people: pa.Table, subject_keys: np.ndarray) -> pa.Table:
     return people.take(np.searchsorted(people["subject_key"].to_numpy(), subject_keys))
 
 
-def compute_subject_keys(datasets: pa.ChunkedArray, subjects: pa.ChunkedArray) -> np.ndarray:
-    """Return the subject_key of each pair of a data set and a subject, or 0 where the data set is null."""
-    keys = np.zeros(len(subjects), np.uint64)
+def compute_keys(datasets: pa.ChunkedArray, names: pa.ChunkedArray) -> np.ndarray:
+    """Return the key of each pair of a data set and a subject or sample id, or 0 where the data set is null."""
+    keys = np.zeros(len(names), np.uint64)
     for dataset in datasets.drop_null().unique().to_pylist():
         mask = pc.equal(datasets, dataset).fill_null(False)
-        keys[np.asarray(mask)] = hash_keys(dataset, subjects.filter(mask).to_pylist())
+        keys[np.asarray(mask)] = hash_keys(dataset, names.filter(mask).to_pylist())
     return keys
+
+
+def rank_within_groups(sorted_groups: np.ndarray) -> np.ndarray:
+    """Return for each element of the ascending `sorted_groups` how many equal elements precede it."""
+    return np.arange(len(sorted_groups)) - np.searchsorted(sorted_groups, sorted_groups)

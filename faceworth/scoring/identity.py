@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 
 import numpy as np
+import pyarrow as pa
 
 from faceworth.scoring.clusters import Clusters, find_dominant_clusters
 from faceworth.scoring.embeddings import compute_group_scores, find_complete_rows, sum_by_group
@@ -20,6 +21,7 @@ _PROFILE_VOTE = 0.4  # Profiles resemble one another whoever they show.
 _MIN_CONDITION_VOTE = 0.1  # So do unrecognisable images.
 _GIVEN_REFERENCE_VOTE = 1.5  # A given reference decides a tie.
 _INHERITED_REFERENCE_VOTE = 1000  # The images of the earlier run have confirmed it.
+_FIT_COUNT = 2  # The second fit omits the outliers of the first.
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,15 @@ class IdentityChecks:
     subject_similarity: np.ndarray  # That, shifted so that the image's own limit is OUTLIER_THRESHOLD
     is_member: np.ndarray  # Of that cluster
     is_subject_confirmed: np.ndarray  # Whether at least two images of its subject agree
+
+    @classmethod
+    def from_table(cls, table: pa.Table) -> "IdentityChecks":
+        """Return the checks in a table from `to_table`, which may have further columns."""
+        return cls(**{field.name: table[field.name].to_numpy() for field in fields(cls)})
+
+    def to_table(self) -> pa.Table:
+        """Return a column for each field."""
+        return pa.table({field.name: getattr(self, field.name) for field in fields(self)})
 
     @property
     def is_outlier(self) -> np.ndarray:
@@ -53,16 +64,16 @@ class IdentityModel:
 
     @classmethod
     def fit(cls, sample: ImageRows, dimensions: Mapping[str, int]) -> "IdentityModel":
-        """Fit to all images, and again without the outliers, which lower the mated scores."""
+        """Fit a model to all images of `sample`, and again without the outliers, which lower the mated scores."""
         sample = sample.take(np.flatnonzero(find_checkable_images(sample, dimensions)))
         is_checked = np.ones(len(sample), bool)
         is_inlier = is_checked
         expectation = Expectation(1.0, [])
-        for _ in range(2):
-            similarity = NormalizedSimilarity.fit(
-                sample.embeddings[is_inlier], sample.subject_indices[is_inlier], dimensions
-            )
-            expectation = Expectation.fit(sample.table, _cluster_images(sample, is_checked, similarity, expectation))
+        for _ in range(_FIT_COUNT):
+            inlier_subjects = sample.subject_indices[is_inlier]
+            similarity = NormalizedSimilarity.fit(sample.embeddings[is_inlier], inlier_subjects, dimensions)
+            clusters = _cluster_images(sample, is_checked, similarity, expectation)
+            expectation = Expectation.fit(sample.table, clusters)
             model = cls(dict(dimensions), similarity, expectation, Sketcher.fit(sample, similarity))
             is_inlier = ~model.check_images(sample, is_checked).is_outlier
         return model
@@ -77,26 +88,29 @@ class IdentityModel:
         thresholds = self.expectation.compute_thresholds(images.table, expected, clusters.mate_counts)
         similarities = clusters.similarities - thresholds + OUTLIER_THRESHOLD
         agreeing_counts = images.count_in_subject(clusters.is_member | (similarities >= OUTLIER_THRESHOLD))
-        is_inherited = images.count_in_subject(is_checked & images.get_mask("is_inherited")) > 0
+        has_inherited_reference = images.count_in_subject(is_checked & images.get_mask("is_inherited")) > 0
         # A lone member is compared with the other images, so its value says nothing once one of them agrees with it.
         is_lone_member = clusters.is_member & (images.count_in_subject(clusters.is_member) == 1)
-        is_confirmed = (agreeing_counts > 1) | is_inherited
+        is_confirmed = (agreeing_counts > 1) | has_inherited_reference
         is_trusted = (is_lone_member & is_confirmed) | images.get_mask("is_inherited")
         similarities[is_trusted] = np.maximum(similarities[is_trusted], OUTLIER_THRESHOLD)
         return IdentityChecks(clusters.similarities, similarities, clusters.is_member, is_confirmed)
 
     def to_json(self) -> str:
+        """Return the model as JSON, which is part of the storage format."""
         return json.dumps(asdict(self), default=np.ndarray.tolist)
 
     @classmethod
     def from_json(cls, text: str) -> "IdentityModel":
-        fields = json.loads(text)
-        curves = [QualityCurve(**curve) for curve in fields["expectation"]["curves"]]
+        """Return the model in a text from `to_json`."""
+        document = json.loads(text)
+        expectation = document["expectation"]
+        expectation["curves"] = [QualityCurve(**curve) for curve in expectation["curves"]]
         return cls(
-            fields["dimensions"],
-            NormalizedSimilarity(**_restore_arrays(fields["similarity"])),
-            Expectation(**fields["expectation"] | {"curves": curves}),
-            Sketcher(**_restore_arrays(fields["sketcher"])),
+            document["dimensions"],
+            NormalizedSimilarity(**_restore_arrays(document["similarity"])),
+            Expectation(**expectation),
+            Sketcher(**_restore_arrays(document["sketcher"])),
         )
 
 
@@ -111,7 +125,8 @@ def compute_other_means(images: ImageRows, is_included: np.ndarray, row_indices:
     """Return for each of the included `row_indices` the mean embedding of its subject's other included images."""
     sums = sum_by_group(images.embeddings, images.subject_indices, len(images.subject_keys), is_included)
     other_counts = images.count_in_subject(is_included)[row_indices].astype(np.float32) - 1
-    return (sums[images.subject_indices[row_indices]] - images.embeddings[row_indices]) / other_counts[:, None]
+    other_sums = sums[images.subject_indices[row_indices]] - images.embeddings[row_indices]
+    return other_sums / other_counts[:, None]
 
 
 def compare_with_other_images(
@@ -121,7 +136,8 @@ def compare_with_other_images(
     sums = sum_by_group(images.embeddings, images.subject_indices, len(images.subject_keys), is_included)
     counts = images.count_in_subject(is_included)
     totals = compute_group_scores(images.embeddings, sums * similarity.weights, images.subject_indices, is_included)
-    return (totals - counts * similarity.offset - similarity.self_similarity) / np.where(counts > 1, counts - 1, np.nan)
+    other_totals = totals - counts * similarity.offset - similarity.self_similarity
+    return other_totals / np.where(counts > 1, counts - 1, np.nan)
 
 
 def _cluster_images(
@@ -135,5 +151,10 @@ def _cluster_images(
     return find_dominant_clusters(images.embeddings, images.subject_indices, votes, similarity)
 
 
-def _restore_arrays(fields: dict) -> dict:
-    return {name: np.array(value, np.float32) if isinstance(value, list) else value for name, value in fields.items()}
+def _restore_arrays(values: dict) -> dict:
+    """Return `values` with each list as a float32 array."""
+    restored = dict(values)
+    for name, value in values.items():
+        if isinstance(value, list):
+            restored[name] = np.array(value, np.float32)
+    return restored

@@ -27,7 +27,7 @@ class ImageRows:
 
     @classmethod
     def from_table(cls, table: pa.Table) -> "ImageRows":
-        """The inverse of `to_table`."""
+        """Return the rows of a table from `to_table`."""
         lists = table[_EMBEDDING_COLUMN].combine_chunks()
         embeddings = lists.flatten().to_numpy().reshape(len(table), lists.type.list_size)
         return cls(table.drop_columns(_EMBEDDING_COLUMN), embeddings)
@@ -41,9 +41,11 @@ class ImageRows:
         return len(self.embeddings)
 
     def take(self, row_indices: np.ndarray) -> "ImageRows":
+        """Return the rows at `row_indices`."""
         return ImageRows(self.table.take(row_indices), self.embeddings[row_indices])
 
     def get_values(self, column: str) -> np.ndarray:
+        """Return a column as an array, in which a null number is NaN."""
         return self.table[column].to_numpy()
 
     def get_mask(self, column: str) -> np.ndarray:

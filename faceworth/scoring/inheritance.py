@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth.scoring.embeddings import compute_row_products
 from faceworth.scoring.image_rows import ImageRows
 from faceworth.scoring.repeats import IDENTICAL_SCORE
 
@@ -27,7 +28,8 @@ def add_inherited_references(images: ImageRows, references: ImageRows) -> ImageR
     indices = np.concatenate([np.full(len(images), -1), added_rows])
     indices[rows] = reference_rows
     table = joined.table
-    for name, column in _describe_references(references.table.take(pa.array(indices, mask=indices < 0))).items():
+    reference_of_each_row = references.table.take(pa.array(indices, mask=indices < 0))
+    for name, column in _describe_references(reference_of_each_row).items():
         table = table.append_column(name, column)
     return ImageRows(table, joined.embeddings)
 
@@ -42,13 +44,14 @@ def _describe_references(references: pa.Table) -> dict[str, pa.ChunkedArray]:
 
 
 def _find_same_images(images: ImageRows, references: ImageRows) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows of the images that are among `references`, and their rows there."""
     matches = pc.index_in(images.table["key"], references.table["key"])
     rows = np.flatnonzero(matches.is_valid())
     reference_rows = matches.drop_null().to_numpy()
     left = images.take(rows)
     right = references.take(reference_rows)
-    scores = np.einsum("ij,ij->i", left.embeddings, right.embeddings)
-    has_same_embedding = scores > IDENTICAL_SCORE * np.einsum("ij,ij->i", right.embeddings, right.embeddings)
+    scores = compute_row_products(left.embeddings, right.embeddings)
+    has_same_embedding = scores > IDENTICAL_SCORE * compute_row_products(right.embeddings, right.embeddings)
     has_same_bytes = np.asarray(pc.equal(left.table["digest"], right.table["digest"]).fill_null(False))
     has_same_subject = left.get_values("subject_key") == right.get_values("subject_key")
     is_same = has_same_subject & (has_same_embedding | has_same_bytes) & ~left.get_mask("is_dropped")

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from faceworth.scoring.embeddings import sum_by_group
+from faceworth.scoring.embeddings import compute_row_products, sum_by_group
+from faceworth.scoring.groups import rank_within_groups
 from faceworth.scoring.identity import IdentityModel
 from faceworth.scoring.image_rows import ImageRows
 from faceworth.scoring.sketches import SKETCH_DIMENSION, CandidateFinder
@@ -23,6 +24,7 @@ _MIN_DUPLICATE_RATIO = 0.75  # Of two subjects' similarity to the similarity wit
 _FALSE_MATCH_PROBABILITY = 0.02  # That an outlier of nobody resembles any subject
 _FALSE_DUPLICATE_PROBABILITY = 0.002  # That a subject is joined to any other by chance
 _MIN_KEPT_FRACTION = 0.5  # A few kept outliers do not reach it, and a reviewed subject may double in size.
+_PRIOR_PAIR_COUNT = 2  # One pair, in both orders, at the typical similarity of 1. It steadies small subjects.
 _BATCH_PAIRS = 64  # Keeps the gathered rows in the CPU cache
 
 
@@ -37,10 +39,10 @@ def compute_centroids(images: ImageRows, is_included: np.ndarray, model: Identit
     self_similarity = model.similarity.self_similarity
     to_itself = model.similarity.compare_rows(centroids, centroids)
     pair_sums = counts**2 * to_itself - counts * self_similarity
+    pair_counts = counts * (counts - 1)
     columns = {
         "subject_key": subject_keys,
-        # With a prior of one pair at the typical value of 1
-        "within_similarity": (pair_sums + 2) / (counts * (counts - 1) + 2),
+        "within_similarity": (pair_sums + _PRIOR_PAIR_COUNT) / (pair_counts + _PRIOR_PAIR_COUNT),
         # The spread of non-mated similarities to the centroid, relative to a single image's
         "noise_scale": np.sqrt(np.maximum(to_itself / self_similarity, 0)),
         "sketch": _pack_sketches(model.sketcher.compute_sketches(centroids)),
@@ -99,7 +101,9 @@ class SubjectSearch:
     """Compares sketches first, and then in full only the pairs that pass.
 
     Args:
+        model: The run's identity model.
         subject_count: The number of all targets, which determines what the nearest one reaches by chance.
+        find_candidates: The first pass, on a CPU or a GPU.
     """
 
     model: IdentityModel
@@ -138,11 +142,11 @@ class SubjectSearch:
         """Return for each image that matches another subject the pair with the best one."""
         pairs = self._compare(outliers, targets)
         chance = self.model.similarity.compute_chance_similarity(_FALSE_MATCH_PROBABILITY, self.subject_count)
-        pairs = pairs.filter(
-            pairs.similarities > chance * targets.table["noise_scale"].to_numpy()[pairs.target_indices]
-        )
+        noise_scales = targets.table["noise_scale"].to_numpy()[pairs.target_indices]
+        pairs = pairs.filter(pairs.similarities > chance * noise_scales)
         order = np.lexsort((pairs.target_indices, -pairs.similarities, pairs.query_indices))
-        return pairs.filter(order[np.unique(pairs.query_indices[order], return_index=True)[1]])
+        is_best = rank_within_groups(pairs.query_indices[order]) == 0
+        return pairs.filter(order[is_best])
 
     def _compare(self, queries: Queries, targets: Targets) -> Pairs:
         """Return the pairs above _MIN_MATCH_SIMILARITY."""
@@ -161,7 +165,7 @@ class SubjectSearch:
         for start in range(0, len(scores), _BATCH_PAIRS):
             batch = slice(start, start + _BATCH_PAIRS)
             query_embeddings = queries.weighted_embeddings[query_indices[batch]]
-            scores[batch] = np.einsum("ij,ij->i", query_embeddings, centroids[positions[batch]])
+            scores[batch] = compute_row_products(query_embeddings, centroids[positions[batch]])
         pairs = Pairs(query_indices, target_indices, scores - self.model.similarity.offset)
         return pairs.filter(pairs.similarities > _MIN_MATCH_SIMILARITY)
 
@@ -174,4 +178,6 @@ def _pack_sketches(sketches: np.ndarray) -> pa.Array:
 def _unpack_sketches(column: pa.ChunkedArray) -> np.ndarray:
     array = column.combine_chunks()
     values = np.frombuffer(array.buffers()[1] or b"", np.int8)
-    return values[array.offset * SKETCH_DIMENSION :][: len(array) * SKETCH_DIMENSION].reshape(-1, SKETCH_DIMENSION)
+    start = array.offset * SKETCH_DIMENSION
+    stop = start + len(array) * SKETCH_DIMENSION
+    return values[start:stop].reshape(-1, SKETCH_DIMENSION)

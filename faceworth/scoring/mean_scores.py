@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from faceworth.scoring.embeddings import has_embedding, iter_batches, split_by_comparator, sum_by_group
+from faceworth.scoring.embeddings import (
+    compute_row_products,
+    has_embedding,
+    iter_batches,
+    split_by_comparator,
+    sum_by_group,
+)
 from faceworth.scoring.gallery import Gallery, GalleryMoments
 from faceworth.scoring.image_rows import ImageRows
 from faceworth.scoring.moments import ScoreStatistics
@@ -13,6 +19,8 @@ from faceworth.scoring.moments import ScoreStatistics
 
 @dataclass(frozen=True)
 class MeanScores:
+    """The mean scores of some images under every comparator, and the statistics of their scores."""
+
     columns: dict[str, np.ndarray]  # mated_mean_<c> and non_mated_mean_<c>
     statistics: dict[str, ScoreStatistics]  # Of each comparator
 
@@ -50,6 +58,7 @@ class Pools:
     """Each subject's confirmed, non-profile photos, which are the references of `pooled_label`.
 
     Args:
+        images: All images of some subjects.
         is_pooled: A mask of those photos.
         original_rows: The best copy of each image. An image is never compared with its own photo.
     """
@@ -57,15 +66,15 @@ class Pools:
     def __init__(self, images: ImageRows, is_pooled: np.ndarray, original_rows: np.ndarray) -> None:
         self._images = images
         self._original_rows = original_rows
-        self._own_weights = is_pooled[original_rows].astype(np.float32)
+        self._original_weights = is_pooled[original_rows].astype(np.float32)  # 1 if its photo is in the pool
         self._sums = sum_by_group(images.embeddings, images.subject_indices, len(images.subject_keys), is_pooled)
-        other_counts = images.count_in_subject(is_pooled) - self._own_weights
+        other_counts = images.count_in_subject(is_pooled) - self._original_weights
         self._other_counts = np.where(other_counts > 0, other_counts, np.nan).astype(np.float32)
 
     def compute_means(self, rows: np.ndarray) -> np.ndarray:
         """Return for each of `rows` the mean embedding of its pool's other photos, or NaN if there are none."""
         means = self._images.embeddings[self._original_rows[rows]]
-        means *= -self._own_weights[rows, None]
+        means *= -self._original_weights[rows, None]
         means += self._sums[self._images.subject_indices[rows]]
         means /= self._other_counts[rows, None]
         return means
@@ -87,6 +96,6 @@ def score_against_pools(
     mean_views = split_by_comparator(pool_means, dimensions)
     columns = {}
     for name, view in split_by_comparator(embeddings, dimensions).items():
-        scores = np.einsum("ij,ij->i", view, mean_views[name]).astype(np.float64)
+        scores = compute_row_products(view, mean_views[name]).astype(np.float64)
         columns[f"pooled_mated_mean_{name}"] = np.where(has_embedding(view), scores, np.nan)
     return columns

@@ -16,9 +16,11 @@ class Moments:
 
     @classmethod
     def from_sums(cls, count: int, total: float, sum_of_squares: float) -> "Moments":
+        """Return the moments of `count` scores with this sum and sum of squares."""
         if not count:
             return cls()
-        return cls(int(count), float(total / count), max(0.0, float(sum_of_squares - total * total / count)))
+        sum_squared_deviations = float(sum_of_squares - total * total / count)
+        return cls(int(count), float(total / count), max(0.0, sum_squared_deviations))
 
     @property
     def variance(self) -> float:
@@ -49,9 +51,10 @@ class ScoreStatistics:
 
     @classmethod
     def from_differences(cls, mated: Moments, non_mated: Moments, differences: np.ndarray) -> "ScoreStatistics":
-        return cls(
-            mated, non_mated, float(differences.min(initial=math.inf)), float(differences.max(initial=-math.inf))
-        )
+        """Return the statistics of probes with these moments and mean `differences`."""
+        min_difference = float(differences.min(initial=math.inf))
+        max_difference = float(differences.max(initial=-math.inf))
+        return cls(mated, non_mated, min_difference, max_difference)
 
     def __add__(self, other: "ScoreStatistics") -> "ScoreStatistics":
         return ScoreStatistics(

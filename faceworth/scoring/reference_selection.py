@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from faceworth.scoring.groups import rank_within_groups
+
 MIN_REFERENCE_SIMILARITY = 0.4  # Below this mean similarity to its subject, an image is a weak reference.
 
 _MIN_RELATIVE_SIMILARITY = 0.7  # Of the subject's maximum. It excludes an untypical photo of the right person.
@@ -24,8 +26,10 @@ def select_references(
 
     Args:
         max_count: The most references of one subject.
+        subject_indices: The subject of each image.
         penalties: Lower is better, and ties go to the earlier image.
         similarities: The mean similarity to the subject's other images. NaN passes every threshold.
+        is_portrait: The images that are roughly frontal, unoccluded and neutral.
         is_usable: The images that count towards the number of references.
         is_eligible: The candidates.
     """
@@ -40,9 +44,9 @@ def select_references(
     rows = np.flatnonzero(is_eligible)
     rows = rows[np.lexsort((penalties[rows], is_mismatched[rows], subject_indices[rows]))]
     subjects = subject_indices[rows]
-    best_positions = np.searchsorted(subjects, subjects)
-    ranks = np.arange(len(rows)) - best_positions
-    is_good = ~is_mismatched[rows] & (is_portrait[rows] | ~is_portrait[rows[best_positions]])
+    ranks = rank_within_groups(subjects)
+    best_rows = rows[np.arange(len(rows)) - ranks]  # For each candidate, the best one of its subject
+    is_acceptable = ~is_mismatched[rows] & (is_portrait[rows] | ~is_portrait[best_rows])
     is_selected = np.zeros(len(subject_indices), bool)
-    is_selected[rows] = (ranks == 0) | (is_good & (ranks < counts[subjects]))
+    is_selected[rows] = (ranks == 0) | (is_acceptable & (ranks < counts[subjects]))
     return is_selected

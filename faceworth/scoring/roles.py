@@ -1,6 +1,6 @@
 """Deciding each image's flags and role, from the checks within its subject and the search among the others."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -30,23 +30,26 @@ def find_decided_images(images: ImageRows) -> np.ndarray:
 
 
 def apply_matches(images: ImageRows, checks: IdentityChecks, matches: pa.Table, people: pa.Table) -> Verdicts:
-    """Judge the images that match another subject. If that is an alias of their own, they are right.
+    """Return each image's verdict. One that matches an alias of its subject is right, as is one that the user decided.
 
-    Such an image is recognisable, so it is expected to match its own subject about as well.
+    An image that matches another subject is recognisable, so it is expected to match its own about as well.
 
     Args:
+        images: All images of some subjects.
+        checks: Their checks within their subjects.
         matches: The `row_index` of each image that resembles another subject, and its `matched_key` and `similarity`.
         people: A table in PEOPLE_SCHEMA.
     """
     rows = matches["row_index"].to_numpy()
     matched_keys = matches["matched_key"].to_numpy()
-    own_people = find_people(people, images.get_values("subject_key")[rows])["person_key"]
-    is_alias = np.asarray(pc.equal(own_people, find_people(people, matched_keys)["person_key"]))
-    relative = checks.nearest_similarity[rows] + OUTLIER_THRESHOLD * (1 - matches["similarity"].to_numpy())
+    listed_people = find_people(people, images.get_values("subject_key")[rows])
+    matched_people = find_people(people, matched_keys)
+    is_alias = np.asarray(pc.equal(listed_people["person_key"], matched_people["person_key"]))
+    relative_similarities = checks.nearest_similarity[rows] + OUTLIER_THRESHOLD * (1 - matches["similarity"].to_numpy())
     similarities = checks.subject_similarity.copy()
-    similarities[rows] = np.where(
-        is_alias, np.maximum(similarities[rows], OUTLIER_THRESHOLD), np.minimum(similarities[rows], relative)
-    )
+    raised_similarities = np.maximum(similarities[rows], OUTLIER_THRESHOLD)
+    lowered_similarities = np.minimum(similarities[rows], relative_similarities)
+    similarities[rows] = np.where(is_alias, raised_similarities, lowered_similarities)
     is_matched = np.zeros(len(images), bool)
     is_matched[rows] = True
     is_wrong = (similarities < OUTLIER_THRESHOLD) & (checks.is_subject_confirmed | is_matched)
@@ -57,19 +60,31 @@ def apply_matches(images: ImageRows, checks: IdentityChecks, matches: pa.Table, 
 
 
 def assign_roles(
-    images: ImageRows, checks: pa.Table, matches: pa.Table, people: pa.Table, model: IdentityModel, options: Options
+    images: ImageRows,
+    check_table: pa.Table,
+    matches: pa.Table,
+    people: pa.Table,
+    model: IdentityModel,
+    options: Options,
 ) -> pa.Table:
     """Return each image's flags, and whether it is a reference.
 
     Args:
-        checks: The fields of IdentityChecks, and the `original_row` of each image, whose check it shares.
+        images: All images of some subjects.
+        check_table: Their IdentityChecks, and the `original_row` of each image, whose check it shares.
+        matches: As for `apply_matches`.
+        people: A table in PEOPLE_SCHEMA.
+        model: The run's identity model.
+        options: The run's options.
     """
-    originals = checks["original_row"].to_numpy()
-    is_repeat = originals != np.arange(len(images))
-    own_checks = IdentityChecks(*(checks[field.name].to_numpy() for field in fields(IdentityChecks)))
-    verdicts = apply_matches(images, own_checks, matches, people)
+    original_rows = check_table["original_row"].to_numpy()
+    is_repeat = original_rows != np.arange(len(images))
+    checks = IdentityChecks.from_table(check_table)
+    verdicts = apply_matches(images, checks, matches, people)
     is_wrong_subject = verdicts.is_wrong_subject
-    is_distinct = np.asarray(pc.equal(images.table["status"], "ok")) & ~is_repeat & ~images.get_mask("is_dropped")
+    is_decided = find_decided_images(images)
+    has_face = np.asarray(pc.equal(images.table["status"], "ok"))
+    is_distinct = has_face & ~is_repeat & ~images.get_mask("is_dropped")
     is_usable = is_distinct & ~is_wrong_subject
     is_confirmed = is_usable & find_checkable_images(images, model.dimensions)
 
@@ -88,34 +103,47 @@ def assign_roles(
             is_usable=is_usable,
             is_eligible=is_eligible,
         )
-    is_in_gallery = is_inherited | ((is_given | is_selected) & is_distinct & ~has_inherited)
+    is_new_in_gallery = (is_given | is_selected) & is_distinct & ~has_inherited
+    is_in_gallery = is_inherited | is_new_in_gallery
+    is_reference = is_given | is_in_gallery
     is_anchor = images.get_mask("anchor") if options.calibration else is_in_gallery & ~is_wrong_subject
+    origins = np.where(is_given | images.get_mask("was_given"), "given", "selected")
 
     # Where a subject's images all disagree, nothing tells which one is wrong.
-    is_disputed = ~own_checks.is_subject_confirmed & (images.count_in_subject(is_confirmed) > 1)
-    is_disputed &= ~find_decided_images(images)
+    is_disputed = ~checks.is_subject_confirmed & (images.count_in_subject(is_confirmed) > 1) & ~is_decided
     is_wrong_reference = is_in_gallery & (is_wrong_subject | is_disputed | images.get_mask("is_wrong"))
-    has_wrong_reference = images.count_in_subject(is_wrong_reference) > 0
-    # A move says that the image shows its subject, which settles a dispute but does not correct a wrong reference.
-    has_only_dispute = images.count_in_subject(is_wrong_reference & ~is_disputed) == 0
-    has_wrong_reference &= ~images.get_mask("is_kept") & ~(images.get_mask("is_moved") & has_only_dispute)
-    has_agreeing_others = images.count_in_subject(own_checks.nearest_similarity > OUTLIER_THRESHOLD) > 1
-    is_weak = has_agreeing_others & (is_wrong_subject | (own_checks.nearest_similarity < MIN_REFERENCE_SIMILARITY))
-    is_weak &= ~images.get_mask("is_kept")
-    is_earlier_given = images.get_mask("was_given")
-    origins = np.where(is_given | is_earlier_given, "given", "selected")
     columns = {
-        "original_row": originals,
-        "subject_similarity": verdicts.subject_similarity[originals],
-        "resembled_key": verdicts.resembled_keys.take(originals),
-        "reference_origin": pa.array(origins, pa.string(), mask=~(is_given | is_in_gallery)),
+        "original_row": original_rows,
+        "subject_similarity": verdicts.subject_similarity[original_rows],
+        "resembled_key": verdicts.resembled_keys.take(original_rows),
+        "reference_origin": pa.array(origins, pa.string(), mask=~is_reference),
         "is_in_gallery": is_in_gallery,
         "is_anchor": is_anchor,
         "is_pooled": is_confirmed & ~is_disputed & ~find_profiles(images.table),
         "is_wrong_reference": is_wrong_reference,
-        "has_wrong_reference": has_wrong_reference,
-        "wrong_subject": is_wrong_subject[originals] & ~find_decided_images(images),
-        "weak_reference": is_weak & (is_given | is_in_gallery),
+        "has_wrong_reference": _find_images_with_wrong_reference(images, is_wrong_reference, is_disputed),
+        "wrong_subject": is_wrong_subject[original_rows] & ~is_decided,
+        "weak_reference": is_reference & _find_weak_images(images, checks, is_wrong_subject),
         "duplicate_image": is_repeat,
     }
     return pa.table(columns)
+
+
+def _find_images_with_wrong_reference(
+    images: ImageRows, is_wrong_reference: np.ndarray, is_disputed: np.ndarray
+) -> np.ndarray:
+    """Return a mask of the images whose subject has a wrong reference, unless a correction clears that flag.
+
+    A move says that the image shows its subject. That settles a dispute, but not a reference of another person.
+    """
+    has_wrong_reference = images.count_in_subject(is_wrong_reference) > 0
+    has_only_dispute = images.count_in_subject(is_wrong_reference & ~is_disputed) == 0
+    is_cleared = images.get_mask("is_kept") | (images.get_mask("is_moved") & has_only_dispute)
+    return has_wrong_reference & ~is_cleared
+
+
+def _find_weak_images(images: ImageRows, checks: IdentityChecks, is_wrong_subject: np.ndarray) -> np.ndarray:
+    """Return a mask of the images whose subject's other images match one another and not them."""
+    has_agreeing_others = images.count_in_subject(checks.nearest_similarity > OUTLIER_THRESHOLD) > 1
+    is_mismatched = is_wrong_subject | (checks.nearest_similarity < MIN_REFERENCE_SIMILARITY)
+    return has_agreeing_others & is_mismatched & ~find_decided_images(images)

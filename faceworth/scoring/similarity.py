@@ -10,11 +10,13 @@ from statistics import NormalDist
 
 import numpy as np
 
-from faceworth.scoring.embeddings import split_by_comparator, sum_by_group
+from faceworth.scoring.embeddings import compute_row_products, split_by_comparator, sum_by_group
+from faceworth.scoring.groups import rank_within_groups
 
 _MAX_NON_MATED_SIMILARITY = 0.7  # Higher pairs are of duplicate subjects, and would hide them in a small set.
 _MAX_NON_MATED_IMAGES = 1024  # Half a million pairs
 _MAX_SEPARATION = 20  # In standard deviations. It bounds the weight of a comparator whose sample is tiny.
+_MIN_VARIANCE = 1e-12  # Avoids a division by zero
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class NormalizedSimilarity:
         for view in split_by_comparator(embeddings, dimensions).values():
             scores = (view[rows] @ view[rows].T)[is_non_mated].astype(np.float64)
             difference = max(_compute_mated_mean(view, subject_indices) - scores.mean(), 0)
-            weight = difference / (scores.var() + (difference / _MAX_SEPARATION) ** 2 + 1e-12)
+            weight = difference / (scores.var() + (difference / _MAX_SEPARATION) ** 2 + _MIN_VARIANCE)
             weights.append(weight)
             fused_scores += weight * scores
             scale += weight * difference
@@ -60,11 +62,12 @@ class NormalizedSimilarity:
 
     @property
     def is_defined(self) -> bool:
+        """Whether there were enough images to fit it."""
         return not math.isnan(self.offset)
 
     def compare_rows(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         """Return the similarity of each row of `left` to the same row of `right`."""
-        return np.einsum("ij,ij->i", left * self.weights, right) - self.offset
+        return compute_row_products(left * self.weights, right) - self.offset
 
     def compare_all(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         """Return the similarity of every row of `left` to every row of `right`. Both may be stacks of matrices."""
@@ -78,7 +81,7 @@ class NormalizedSimilarity:
 def _select_spread_rows(subject_indices: np.ndarray) -> np.ndarray:
     """Return each subject's first image, then each one's second, and so on, up to _MAX_NON_MATED_IMAGES."""
     order = np.argsort(subject_indices, kind="stable")
-    ranks = np.arange(len(order)) - np.searchsorted(subject_indices[order], subject_indices[order])
+    ranks = rank_within_groups(subject_indices[order])
     return order[np.argsort(ranks, kind="stable")[:_MAX_NON_MATED_IMAGES]]
 
 
@@ -88,4 +91,5 @@ def _compute_mated_mean(embeddings: np.ndarray, subject_indices: np.ndarray) -> 
     sums = sum_by_group(embeddings, subject_indices, len(counts))
     pair_sums = np.einsum("ij,ij->i", sums, sums, dtype=np.float64) - counts
     has_pairs = counts > 1
-    return float(np.mean(pair_sums[has_pairs] / (counts * (counts - 1))[has_pairs]))
+    pair_counts = counts * (counts - 1)
+    return float(np.mean(pair_sums[has_pairs] / pair_counts[has_pairs]))

@@ -17,14 +17,22 @@ from faceworth.schemas.run import Run
 from faceworth.storage.gallery import GalleryStore, GalleryTable
 from faceworth.storage.labels import read_run
 from faceworth.storage.legacy_gallery import convert_legacy_gallery
+from faceworth.storage.run_record import format_preprocessing
 from faceworth.storage.work_directory import CORRECTIONS_FILE, WorkFile, open_retained_files
 
 NO_PROBE_MESSAGE = "no probe has a reference, here or in --calibration; check --subject and NAME=INPUT"
 
 _FIRST_SHARDED_FORMAT = 3
+_MAX_SHARED_NAME_FRACTION = 0.5  # With more of an earlier data set's subject names, an input is probably that one.
 
 
 class CalibrationRun:
+    """A finished run whose calibration and gallery a new job takes.
+
+    Raises:
+        FaceworthError: If `directory` has no finished run, or its `embeddings/` is missing.
+    """
+
     def __init__(self, directory: str) -> None:
         self.run = read_run(directory)
         self._directory = directory
@@ -32,16 +40,16 @@ class CalibrationRun:
 
     def validate_job(self, job: Job) -> None:
         """Raise FaceworthError unless `job` has this run's models, scale and fusion."""
-        if (self.run.detector["sha256"] or self.run.detector["kind"]) != job.detector.identity:
+        if _get_model_identity(self.run.detector) != job.detector.identity:
             raise self._create_model_error("its detector differs")
-        expected = {name: model["sha256"] or model["kind"] for name, model in self.run.comparators.items()}
+        expected = {name: _get_model_identity(model) for name, model in self.run.comparators.items()}
         actual = {model.name: model.identity for model in job.comparators}
-        differing_names = {name for name, _ in expected.items() ^ actual.items()}
+        differing_names = {name for name in expected | actual if expected.get(name) != actual.get(name)}
         if differing_names:
             raise self._create_model_error(f"{', '.join(sorted(differing_names))} differ")
         for model in job.comparators:
             preprocessing = self.run.comparators[model.name].get("preprocess")
-            if preprocessing != (model.preprocessing and str(model.preprocessing)):
+            if preprocessing != format_preprocessing(model):
                 raise self._create_model_error(f"{model.name} had --preprocess {preprocessing or 'rgb'}")
         for option in ("scale", "fusion"):
             value = self.run.options[option]
@@ -51,15 +59,10 @@ class CalibrationRun:
     def validate_subjects(self, job: Job, subjects: pa.Table) -> None:
         """Raise FaceworthError if no probe has a reference, or if this run's subjects have another data set name."""
         earlier = self._read_subjects()
-        datasets = earlier["dataset"].unique().to_pylist()
+        earlier_datasets = earlier["dataset"].unique().to_pylist()
         for source in job.inputs:
-            names = subjects["subject"].filter(pc.equal(subjects["dataset"], source.dataset)).to_pylist()
-            for dataset in datasets if source.selects_references and source.dataset not in datasets else ():
-                if 2 * np.isin(hash_keys(dataset, names), earlier["subject_key"]).sum() > len(names):
-                    raise FaceworthError(
-                        f"most subjects of {source.dataset} have the names of those of {dataset} in {self._directory}. "
-                        f"If they are the same people, write {dataset}=INPUT; if not, name their references"
-                    )
+            if source.selects_references and source.dataset not in earlier_datasets:
+                self._validate_new_dataset(source.dataset, subjects, earlier)
         is_known = np.isin(subjects["subject_key"], earlier["subject_key"])
         has_reference = is_known | np.asarray(pc.or_(subjects["is_reference"], subjects["is_candidate"]))
         has_probe = np.asarray(pc.greater(subjects["image_count"], subjects["usable_reference_count"]))
@@ -79,6 +82,17 @@ class CalibrationRun:
                 target.write_table(name, source.read_table(name))
             path_pairs = zip(source.list_shard_paths(), target.list_shard_paths(), strict=True)
             list(prefetch(_link_file, path_pairs, target.work_directory.io_concurrency))
+
+    def _validate_new_dataset(self, dataset: str, subjects: pa.Table, earlier: pa.Table) -> None:
+        """Raise FaceworthError if the subjects of `dataset` have the names of those of an `earlier` data set."""
+        names = subjects["subject"].filter(pc.equal(subjects["dataset"], dataset)).to_pylist()
+        for earlier_dataset in earlier["dataset"].unique().to_pylist():
+            is_shared = np.isin(hash_keys(earlier_dataset, names), earlier["subject_key"])
+            if np.count_nonzero(is_shared) > _MAX_SHARED_NAME_FRACTION * len(names):
+                raise FaceworthError(
+                    f"most subjects of {dataset} have the names of those of {earlier_dataset} in {self._directory}. "
+                    f"If they are the same people, write {earlier_dataset}=INPUT; if not, name their references"
+                )
 
     @property
     def _is_legacy(self) -> bool:
@@ -117,10 +131,16 @@ def verify_retained_files(directory: str, run: Run) -> None:
         raise CorruptFileError(f"the gallery in {work_directory.path} is incomplete") from None
 
 
+def _get_model_identity(description: Mapping[str, str]) -> str:
+    """Return the `ModelSpec.identity` of a model in run.json."""
+    return description["sha256"] or description["kind"]
+
+
 def _link_file(paths: tuple[str, str]) -> None:
-    """Files are replaced and never changed, so two runs can share one."""
+    """Link or copy a source path to a target path. Files are replaced and never changed, so runs can share one."""
     source_path, target_path = paths
-    if filesystem.is_remote(source_path) and source_path.partition(":")[0] == target_path.partition(":")[0]:
+    has_same_scheme = source_path.partition(":")[0] == target_path.partition(":")[0]
+    if filesystem.is_remote(source_path) and has_same_scheme:
         filesystem.copy_files([source_path], [target_path])
         return
     if not filesystem.is_remote(target_path):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 
 from faceworth import filesystem
@@ -10,6 +11,7 @@ from faceworth.schemas.errors import FaceworthError, StorageError
 from faceworth.schemas.job import Job
 from faceworth.schemas.options import PathLike
 from faceworth.schemas.run import Run
+from faceworth.scoring.groups import compute_keys
 from faceworth.storage.labels import find_run, has_value, read_run
 from faceworth.storage.work_directory import CORRECTIONS_FILE, WorkDirectory, WorkFile, open_retained_files
 
@@ -35,6 +37,16 @@ def read_earlier_corrections(job: Job) -> pa.Table:
         raise
     except FaceworthError:
         return STORED_CORRECTION_SCHEMA.empty_table()
+
+
+def restore_listed_keys(job: Job, label_keys: np.ndarray) -> np.ndarray:
+    """Return the keys of the published labels as the input lists them. A move to another data set changes a key."""
+    corrections = read_earlier_corrections(job)
+    moves = corrections.select(["dataset", "sample_id", "subject_dataset", "labelled_sample_id"]).drop_null()
+    moved_keys = compute_keys(moves["subject_dataset"], moves["labelled_sample_id"])
+    listed_keys = compute_keys(moves["dataset"], moves["sample_id"])
+    unmoved_keys = label_keys[~np.isin(label_keys, moved_keys)]
+    return np.concatenate([unmoved_keys, listed_keys[np.isin(moved_keys, label_keys)]])
 
 
 def inherit_corrections(job: Job) -> Job:

@@ -19,13 +19,12 @@ from faceworth.filesystem.directories import list_files
 from faceworth.filesystem.prefetch import prefetch
 from faceworth.schemas.columns import STORED_FACE_SCHEMA, STORED_QUALITIES, cast_to_schema
 from faceworth.schemas.errors import CorruptFileError, FaceworthError
-from faceworth.schemas.job import FACE_TABLE, OTHER_FACES_PREFIX, VARIANTS_PREFIX, Block, Partition, Runtime
+from faceworth.schemas.job import FACE_TABLE, Block, Partition, PartitionKind, Runtime
 from faceworth.schemas.stages import Plan
 from faceworth.scoring.embeddings import has_embedding, split_by_comparator
 
-_SHARD_PATTERN = re.compile(
-    rf"[^/]+-[^/]+/(?P<block_name>(?P<prefix>{OTHER_FACES_PREFIX}|{VARIANTS_PREFIX})?[0-9a-f]{{24}})\.parquet"
-)
+_BLOCK_PREFIXES = f"{PartitionKind.OTHER_FACES}|{PartitionKind.VARIANTS}"
+_SHARD_PATTERN = re.compile(rf"[^/]+-[^/]+/(?P<block_name>(?P<prefix>{_BLOCK_PREFIXES})?[0-9a-f]{{24}})\.parquet")
 _EMBEDDING_TYPE = np.dtype("<f4")
 _MAX_SQUARED_LENGTH_ERROR = 1e-3  # Of a unit vector in float32, whose rounding causes far less
 _MIN_READ_THREADS = 2  # One reads a shard while another copies rows.

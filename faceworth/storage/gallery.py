@@ -46,19 +46,24 @@ class GalleryStore:
     tables: WorkFile = WorkFile.GALLERY
 
     def write_table(self, name: GalleryTable, table: pa.Table) -> None:
+        """Write one of the tables that describe the whole gallery."""
         self.work_directory.write_table(self.tables, table, name)
 
     def read_table(self, name: GalleryTable, columns: list[str] | None = None) -> pa.Table:
+        """Return `columns`, or all, of one of the tables that describe the whole gallery."""
         return self.work_directory.read_table(self.tables, name, columns)
 
     def write_model(self, model: IdentityModel) -> None:
+        """Write GalleryTable.MODEL."""
         self.write_table(GalleryTable.MODEL, pa.table({"json": [model.to_json()]}))
 
     @cached_property
     def model(self) -> IdentityModel:
+        """The run's identity model."""
         return IdentityModel.from_json(self.read_table(GalleryTable.MODEL)["json"][0].as_py())
 
     def write_moments(self, moments: GalleryMoments) -> None:
+        """Write GalleryTable.MOMENTS."""
         rows = [
             {"comparator": name, "count": item.count, "sum": item.scaled_sum, "gram": item.scaled_gram.ravel()}
             for name, item in moments.by_comparator.items()
@@ -67,28 +72,34 @@ class GalleryStore:
 
     @cached_property
     def moments(self) -> GalleryMoments:
+        """The moments of all anchors."""
         table = self.read_table(GalleryTable.MOMENTS)
         by_comparator = {}
-        for name, count, total, gram in zip(*table.columns, strict=True):
-            scaled_gram = gram.values.to_numpy().reshape(len(total), len(total))
-            by_comparator[name.as_py()] = AnchorMoments(count.as_py(), total.values.to_numpy(), scaled_gram)
+        for row, name in enumerate(table["comparator"].to_pylist()):
+            scaled_sum = table["sum"][row].values.to_numpy()
+            scaled_gram = table["gram"][row].values.to_numpy().reshape(len(scaled_sum), len(scaled_sum))
+            by_comparator[name] = AnchorMoments(table["count"][row].as_py(), scaled_sum, scaled_gram)
         return GalleryMoments(by_comparator)
 
     @cached_property
     def people(self) -> pa.Table:
+        """All subjects, in PEOPLE_SCHEMA."""
         return self.read_table(GalleryTable.PEOPLE).combine_chunks()
 
     @cached_property
     def centroid_counts(self) -> list[int]:
+        """The number of centroids in each shard."""
         return self.read_table(GalleryTable.SHARDS)["centroid_count"].to_pylist()
 
     def write_shard(self, kind: ShardKind, shard_index: int, rows: ImageRows) -> None:
+        """Write the table and the matrix of one shard."""
         name = _format_shard_name(kind, shard_index)
         table = rows.table.append_column("checksum", pa.array(_compute_checksums(rows.embeddings)))
         self.work_directory.write_matrix(WorkFile.GALLERY, rows.embeddings, name)
         self.work_directory.write_table(WorkFile.GALLERY, table, name)
 
     def read_shard(self, kind: ShardKind, shard_index: int) -> ImageRows:
+        """Return one shard with all its embeddings. Raises CorruptFileError."""
         shard = self.open_shard(kind, shard_index)
         return ImageRows(shard.table, shard.read_embeddings(np.arange(len(shard.table))))
 
@@ -99,9 +110,14 @@ class GalleryStore:
         return Targets(table.drop_columns("checksum"), partial(self._read_embeddings, name, table["checksum"]))
 
     def list_shard_paths(self) -> list[str]:
-        names = [_format_shard_name(kind, index) for kind in ShardKind for index in range(len(self.centroid_counts))]
-        getters = self.work_directory.get_table_path, self.work_directory.get_matrix_path
-        return [get_path(WorkFile.GALLERY, name) for name in names for get_path in getters]
+        """Return the paths of the table and the matrix of every shard."""
+        paths = []
+        for kind in ShardKind:
+            for shard_index in range(len(self.centroid_counts)):
+                name = _format_shard_name(kind, shard_index)
+                paths.append(self.work_directory.get_table_path(WorkFile.GALLERY, name))
+                paths.append(self.work_directory.get_matrix_path(WorkFile.GALLERY, name))
+        return paths
 
     def write_index(self) -> pa.Table:
         """Write and return GalleryTable.INDEX."""
@@ -129,8 +145,9 @@ class GalleryStore:
 
         needed_shards = np.unique(shard_indices[positions]).tolist()
         parts = list(prefetch(read_from_shard, needed_shards, self.work_directory.io_concurrency))
-        empty = ImageRows(REFERENCE_SCHEMA.empty_table(), np.zeros((0, self._dimension), np.float32))
-        return ImageRows.concatenate(parts or [empty])
+        if not parts:
+            return ImageRows(REFERENCE_SCHEMA.empty_table(), np.zeros((0, self._dimension), np.float32))
+        return ImageRows.concatenate(parts)
 
     def iter_references(self) -> Iterator[ImageRows]:
         """Yield all references, one shard at a time."""
@@ -160,7 +177,8 @@ class GalleryStore:
 
     @cached_property
     def _sorted_digests(self) -> np.ndarray:
-        return np.sort(self.read_table(GalleryTable.INDEX, ["digest"])["digest"].drop_null().to_numpy())
+        digests = self.read_table(GalleryTable.INDEX, ["digest"])["digest"]
+        return np.sort(digests.drop_null().to_numpy())
 
     @property
     def _dimension(self) -> int:

@@ -8,10 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from faceworth.schemas.columns import REFERENCE_SCHEMA, cast_to_schema
-from faceworth.schemas.fingerprints import hash_keys
 from faceworth.schemas.options import SPLITS
 from faceworth.scoring.gallery import GalleryMoments
-from faceworth.scoring.groups import PEOPLE_SCHEMA, group_people
+from faceworth.scoring.groups import PEOPLE_SCHEMA, compute_keys, group_people
 from faceworth.scoring.identity import MAX_SAMPLED_IMAGES, IdentityModel, find_checkable_images
 from faceworth.scoring.image_rows import ImageRows
 from faceworth.scoring.matching import compute_centroids
@@ -21,7 +20,8 @@ from faceworth.storage.run_reader import RunReader
 from faceworth.storage.work_directory import LEGACY_GALLERY_FILES, WorkFile, open_retained_files
 
 _REFERENCES_PER_SHARD = 8192  # About as many as a range has
-_MAX_SAMPLED_PER_SUBJECT = 16
+_MAX_SAMPLED_PER_SUBJECT = 16  # So that a few large subjects do not fill the sample
+_PEOPLE_COLUMNS = ["dataset", "subject", "split", "flags", "resembles_dataset", "resembles_subject"]
 
 
 def convert_legacy_gallery(directory: str, target: GalleryStore) -> None:
@@ -49,8 +49,10 @@ def convert_legacy_gallery(directory: str, target: GalleryStore) -> None:
     target.write_moments(moments)
     target.write_table(GalleryTable.SHARDS, pa.table({"centroid_count": centroid_counts}))
     target.write_index()
-    unnamed = {"subject_key": keys, "dataset": references["dataset"].take(first_rows)}
-    target.write_table(GalleryTable.PEOPLE, _read_people(reader, cast_to_schema(pa.table(unnamed), PEOPLE_SCHEMA)))
+    # The references have no subject names.
+    referenced = pa.table({"subject_key": keys, "dataset": references["dataset"].take(first_rows)})
+    people = _read_people(reader, cast_to_schema(referenced, PEOPLE_SCHEMA))
+    target.write_table(GalleryTable.PEOPLE, people)
 
 
 def _fit_model(reader: RunReader) -> IdentityModel:
@@ -75,27 +77,18 @@ def _read_people(reader: RunReader, referenced: pa.Table) -> pa.Table:
     """Return the subjects of the labels, and those of `referenced` that the run had inherited in its turn."""
     tables = []
     duplicate_keys = [np.zeros((0, 2), np.uint64)]
-    for labels in reader.iter_tables(
-        ["dataset", "subject", "split", "flags", "resembles_dataset", "resembles_subject"]
-    ):
+    for labels in reader.iter_tables(_PEOPLE_COLUMNS):
         labels = labels.filter(labels["subject"].is_valid())
         tables.append(labels.group_by(["dataset", "subject", "split"], use_threads=False).aggregate([]))
         links = labels.filter(has_flag(labels, "duplicate_subject") & ~has_flag(labels, "wrong_subject"))
-        duplicate_keys.append(np.column_stack([_hash_subjects(links, prefix) for prefix in ("", "resembles_")]))
+        subject_keys = compute_keys(links["dataset"], links["subject"])
+        alias_keys = compute_keys(links["resembles_dataset"], links["resembles_subject"])
+        duplicate_keys.append(np.column_stack([subject_keys, alias_keys]))
     subjects = pa.concat_tables(tables)
-    keys, rows = np.unique(_hash_subjects(subjects), return_index=True)
+    keys, rows = np.unique(compute_keys(subjects["dataset"], subjects["subject"]), return_index=True)
     subjects = subjects.take(rows)
     split_indices = pc.index_in(subjects["split"], pa.array(SPLITS))
     columns = [keys, subjects["dataset"], subjects["subject"], keys, keys, split_indices]
     named = pa.table(columns, names=PEOPLE_SCHEMA.names).cast(PEOPLE_SCHEMA)
     pairs = np.concatenate(duplicate_keys)
     return group_people(referenced, named, pairs[np.isin(pairs[:, 1], keys)])
-
-
-def _hash_subjects(table: pa.Table, prefix: str = "") -> np.ndarray:
-    datasets = table[f"{prefix}dataset"]
-    keys = np.zeros(len(table), np.uint64)
-    for dataset in datasets.drop_null().unique().to_pylist():
-        mask = pc.equal(datasets, dataset).fill_null(False)
-        keys[np.asarray(mask)] = hash_keys(dataset, table[f"{prefix}subject"].filter(mask).to_pylist())
-    return keys

@@ -1,14 +1,13 @@
 """Dividing samples into partitions and blocks, at boundaries that stay stable when samples are added or removed."""
 
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from faceworth.schemas.columns import EMBEDDING_PREFIX
 from faceworth.schemas.fingerprints import compute_fingerprint
-from faceworth.schemas.job import Job, Partition
+from faceworth.schemas.job import Job, Partition, PartitionKind
 from faceworth.schemas.run import Run
 from faceworth.storage.work_directory import WorkFile, open_retained_files, open_work_directory
 
@@ -80,7 +79,6 @@ def write_samples(job: Job, partition_name: str, samples: pa.Table) -> Partition
 
 
 def read_published_partitions(output_directory: str, run: Run) -> list[Partition]:
-    """Return the partitions of `run`, without those of its variants, which follow them. Raises FaceworthError."""
+    """Return the partitions of `run`, without those of its variants. Raises FaceworthError."""
     partitions = open_retained_files(output_directory, run, "a rerun").read_partitions()
-    stops = accumulate(partition.row_count for partition in partitions)
-    return [partition for partition, stop in zip(partitions, stops, strict=True) if stop <= run.counts["images"]]
+    return [partition for partition in partitions if partition.kind is PartitionKind.IMAGES]

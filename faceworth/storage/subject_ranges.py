@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from faceworth.filesystem.prefetch import prefetch
-from faceworth.schemas.columns import MEASURES
+from faceworth.schemas.columns import MEASURES, merge_columns
 from faceworth.schemas.corrections import ACTION_COLUMN, Action
 from faceworth.schemas.job import Partition
 from faceworth.schemas.stages import StageResult
@@ -35,7 +35,8 @@ def assign_ranges(subjects: pa.Table, range_count: int) -> np.ndarray:
     scattered = scattered[np.argsort(first_partitions[scattered], kind="stable")]
     image_counts = subjects["image_count"].to_numpy()[scattered]
     range_indices = first_partitions.astype(np.int32)
-    range_indices[scattered] = (image_counts.cumsum() - image_counts) * range_count // max(image_counts.sum(), 1)
+    image_offsets = image_counts.cumsum() - image_counts
+    range_indices[scattered] = image_offsets * range_count // max(image_counts.sum(), 1)
     return range_indices
 
 
@@ -70,16 +71,16 @@ class SubjectRanges:
         self._work_directory = open_work_directory(run.job)
         rows = self._work_directory.read_table(WorkFile.RANGES).to_pylist()
         self._names = [row["name"] for row in rows]
-        self._ranges = {
-            row["name"]: _Range(index, range(row["first_partition"], row["last_partition"] + 1))
-            for index, row in enumerate(rows)
-        }
+        self._ranges = {}
+        for index, row in enumerate(rows):
+            partition_indices = range(row["first_partition"], row["last_partition"] + 1)
+            self._ranges[row["name"]] = _Range(index, partition_indices)
         assignment = self._work_directory.read_table(WorkFile.SUBJECT_RANGES)
         self._subject_keys = assignment["subject_key"].to_numpy()
         self._range_indices = assignment["range_index"].to_numpy()
 
     def get_index(self, name: str) -> int:
-        """Return the position of a range, which is also that of its partition."""
+        """Return the index of a range, which is also that of its partition."""
         return self._ranges[name].index
 
     def write_foreign_rows(self, partition: Partition) -> None:
@@ -123,7 +124,9 @@ class SubjectRanges:
         range_indices = np.unique(self._find_row_ranges(partition_name)).tolist()
         segments = prefetch(read_segment, range_indices, self._work_directory.io_concurrency)
         tables = [segment for segment in segments if segment is not None]
-        return pa.concat_tables(tables).sort_by("row_index") if tables else pa.table({})
+        if not tables:
+            return pa.table({})
+        return pa.concat_tables(tables).sort_by("row_index")
 
     def _find_row_ranges(self, partition_name: str) -> np.ndarray:
         samples = self._work_directory.read_table(WorkFile.SAMPLES, partition_name, ["subject_key", "subject"])
@@ -147,10 +150,9 @@ class SubjectRanges:
             "is_kept": _has_action(samples, Action.KEEP),
             "is_dropped": is_dropped,
             "has_given_box": samples["box"].is_valid(),
-            **{name: samples[name] for name in _SAMPLE_COLUMNS},
-            **{name: faces[name] for name in _FACE_COLUMNS},
-            **name_quality_columns(self._run.job.comparators, qualities),
         }
+        columns |= merge_columns(samples.select(_SAMPLE_COLUMNS), faces)
+        columns |= name_quality_columns(self._run.job.comparators, qualities)
         return ImageRows(pa.table(columns), embeddings)
 
 

@@ -14,7 +14,7 @@ from faceworth import filesystem
 from faceworth.filesystem import parquet_files
 from faceworth.filesystem.prefetch import prefetch
 from faceworth.schemas.errors import CorruptFileError, FaceworthError
-from faceworth.schemas.job import Job, Partition
+from faceworth.schemas.job import Job, Partition, PartitionKind
 from faceworth.schemas.run import Run
 
 # Part of the storage format
@@ -25,6 +25,8 @@ LEGACY_GALLERY_FILES = ("references.parquet", "references.f32")  # Formats 1 and
 RETAINED_NAMES = (PARTITIONS_FILE, CORRECTIONS_FILE, GALLERY_DIRECTORY, *LEGACY_GALLERY_FILES)
 
 _MAX_SKIPPED_BYTES = 1 << 18  # Reading that much costs less than another request.
+_FLOAT32_BYTES = 4
+_OFFSET_BYTES = 8  # Of each entry in the header of a file of segments
 
 
 class WorkFile(StrEnum):
@@ -55,22 +57,27 @@ class WorkFile(StrEnum):
 
 @dataclass(frozen=True)
 class WorkDirectory:
+    """Reads and writes the files below `path`. A `shard` is one of several files of a kind, such as a partition's."""
+
     path: str
 
     @property
     def io_concurrency(self) -> int:
+        """The number of files to read or write at once."""
         return filesystem.get_io_concurrency(self.path)
 
     def write_table(self, kind: WorkFile, table: pa.Table, shard: str = "") -> None:
+        """Write `table` as Parquet, atomically and with a checksum."""
+        path = self.get_table_path(kind, shard)
         # Without dictionaries, these mostly unique values are smaller and are read twice as fast.
-        parquet_files.write_table(
-            self.get_table_path(kind, shard), table, True, use_dictionary=False, write_statistics=False
-        )
+        parquet_files.write_table(path, table, private=True, use_dictionary=False, write_statistics=False)
 
     def read_table(self, kind: WorkFile, shard: str = "", columns: list[str] | None = None) -> pa.Table:
+        """Return those of `columns` that the table has, or all. Raises CorruptFileError."""
         return parquet_files.read_table(self.get_table_path(kind, shard), columns)
 
     def get_table_path(self, kind: WorkFile, shard: str = "") -> str:
+        """Return the path of the file that `write_table` writes."""
         return f"{self._get_stem(kind, shard)}.parquet"
 
     def write_matrix(self, kind: WorkFile, matrix: np.ndarray, shard: str = "") -> None:
@@ -81,7 +88,7 @@ class WorkDirectory:
     def read_matrix_rows(self, kind: WorkFile, dimension: int, row_indices: np.ndarray, shard: str = "") -> np.ndarray:
         """Return the rows at the ascending `row_indices`, with one request for each cluster of them."""
         path = self.get_matrix_path(kind, shard)
-        row_bytes = 4 * dimension
+        row_bytes = _FLOAT32_BYTES * dimension
 
         def read_cluster(indices: np.ndarray) -> np.ndarray:
             row_count = int(indices[-1] - indices[0]) + 1
@@ -98,6 +105,7 @@ class WorkDirectory:
         return clusters[0] if len(clusters) == 1 else np.concatenate(clusters)
 
     def get_matrix_path(self, kind: WorkFile, shard: str = "") -> str:
+        """Return the path of the file that `write_matrix` writes."""
         return f"{self._get_stem(kind, shard)}.f32"
 
     def write_segments(self, kind: WorkFile, shard: str, tables: Mapping[int, pa.Table], segment_count: int) -> None:
@@ -113,25 +121,32 @@ class WorkDirectory:
     def read_segment(self, kind: WorkFile, shard: str, index: int) -> pa.Table | None:
         """Return the table that was written under `index`, or None."""
         path = f"{self._get_stem(kind, shard)}.segments"
-        start, stop = np.frombuffer(filesystem.read_bytes(path, 8 * index, 16), "<i8").tolist()
+        offset_data = filesystem.read_bytes(path, _OFFSET_BYTES * index, 2 * _OFFSET_BYTES)
+        start, stop = np.frombuffer(offset_data, "<i8").tolist()
         if start == stop:
             return None
         return pa.ipc.open_stream(filesystem.read_bytes(path, start, stop - start)).read_all()
 
     def write_partitions(self, partitions: Iterable[Partition]) -> None:
-        document = [
-            [
-                partition.name,
-                partition.row_count,
-                [[block.name, block.row_count, block.other_faces, block.replaced_rows] for block in partition.blocks],
+        """Write PARTITIONS_FILE, which maps the rows of the labels to the stored blocks."""
+        document = []
+        for partition in partitions:
+            blocks = [
+                [block.name, block.row_count, block.other_faces, block.replaced_rows] for block in partition.blocks
             ]
-            for partition in partitions
-        ]
-        filesystem.write_bytes(f"{self.path}/parts.json", json.dumps(document).encode(), private=True)
+            document.append([partition.name, partition.row_count, blocks])
+        filesystem.write_bytes(f"{self.path}/{PARTITIONS_FILE}", json.dumps(document).encode(), private=True)
 
     def read_partitions(self) -> list[Partition]:
-        document = json.loads(filesystem.read_bytes(f"{self.path}/parts.json"))
-        return [Partition.from_block_sizes(name, block_sizes) for name, _, block_sizes in document]
+        """Return the partitions in PARTITIONS_FILE. The file stores their kind only in the names of the blocks."""
+        document = json.loads(filesystem.read_bytes(f"{self.path}/{PARTITIONS_FILE}"))
+        partitions = []
+        for name, _, block_sizes in document:
+            first_block_name = block_sizes[0][0]
+            has_variants = PartitionKind.VARIANTS.has_block_name(first_block_name)
+            kind = PartitionKind.VARIANTS if has_variants else PartitionKind.IMAGES
+            partitions.append(Partition.from_block_sizes(name, block_sizes, kind))
+        return partitions
 
     def compute_checksums(self, names: Iterable[str]) -> dict[str, str]:
         """Return the checksum of each retained file. Raises FileNotFoundError."""
@@ -165,10 +180,12 @@ def _serialize_table(table: pa.Table) -> pa.Buffer:
 
 
 def get_work_directory(output_directory: str, run_id: str) -> str:
+    """Return the path of a run's work directory."""
     return f"{output_directory}/embeddings/runs/{run_id}"
 
 
 def open_work_directory(job: Job) -> WorkDirectory:
+    """Return the work directory of `job`."""
     return WorkDirectory(job.work_directory)
 
 

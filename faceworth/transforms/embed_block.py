@@ -20,7 +20,7 @@ from faceworth.models.weights_staging import fetch_staged_models
 from faceworth.readers.images import read_images_with_options
 from faceworth.schemas.columns import STORED_FACE_SCHEMA, STORED_QUALITIES, cast_to_schema
 from faceworth.schemas.errors import CorruptFileError, FaceworthError
-from faceworth.schemas.job import FACE_TABLE, VARIANTS_PREFIX, Block
+from faceworth.schemas.job import FACE_TABLE, Block, PartitionKind
 from faceworth.schemas.stages import BlockResult, Plan
 from faceworth.scoring.embeddings import has_embedding
 from faceworth.storage.embedding_store import EmbeddingStore, find_unmeasured_faces, open_embedding_store, replace_rows
@@ -244,7 +244,7 @@ class BlockEmbedder:
 
 
 def _has_variants(block: Block) -> bool:
-    return block.name.startswith(VARIANTS_PREFIX)
+    return block.kind is PartitionKind.VARIANTS
 
 
 def _validate_digests(

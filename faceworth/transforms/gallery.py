@@ -7,7 +7,7 @@ import apache_beam as beam
 import numpy as np
 import pyarrow as pa
 
-from faceworth.schemas.columns import REFERENCE_SCHEMA, cast_to_schema
+from faceworth.schemas.columns import REFERENCE_SCHEMA, cast_to_schema, merge_columns
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Partition
 from faceworth.schemas.stages import EmbeddedRun, GalleryRun, MatchedRun
@@ -39,6 +39,7 @@ class GatherReferences(DataclassTransform):
     accelerator: str | None = None
 
     def expand(self, runs: beam.PCollection[EmbeddedRun]) -> beam.PCollection[GalleryRun]:
+        """Check the images within and across subjects, write each range's references, and merge their moments."""
         matched_runs = runs | ResolveSubjects() | MatchSubjects(self.accelerator)
         moments = (
             matched_runs
@@ -49,43 +50,43 @@ class GatherReferences(DataclassTransform):
 
 
 class WriteReferencesFn(RangeFn):
-    """Write the roles of one range's images and its shard of references, and yield the moments of its anchors."""
+    """Partition -> the moments of the anchors of its range."""
 
     stage = Stage.REFERENCES
 
     def process(self, partition: Partition, run: MatchedRun) -> Iterator[GalleryMoments]:
+        """Write the roles of the range's images and its shard of references."""
         with self.track_range(run, partition) as files:
+            gallery = files.gallery
             images = files.read_images(partition)
             checks = files.work_directory.read_table(WorkFile.IDENTITY_CHECKS, partition.name)
             matches = files.work_directory.read_table(WorkFile.MATCHES, partition.name)
-            roles = assign_roles(
-                images, checks, matches, files.gallery.people, files.gallery.model, run.job.label_options
-            )
+            roles = assign_roles(images, checks, matches, gallery.people, gallery.model, run.job.label_options)
             files.work_directory.write_table(WorkFile.ROLES, roles, partition.name)
             references = _select_new_references(images, roles)
-            files.gallery.write_shard(ShardKind.REFERENCES, files.get_shard_index(partition.name), references)
-            moments = GalleryMoments.from_embeddings(
-                references.embeddings, references.get_mask("anchor"), run.dimensions
-            )
+            gallery.write_shard(ShardKind.REFERENCES, files.get_shard_index(partition.name), references)
+            is_anchor = references.get_mask("anchor")
+            moments = GalleryMoments.from_embeddings(references.embeddings, is_anchor, run.dimensions)
         yield moments
 
 
 def _select_new_references(images: ImageRows, roles: pa.Table) -> ImageRows:
-    columns = dict(zip(images.table.column_names, images.table.columns, strict=True))
+    columns = merge_columns(images.table)
     columns |= {
         "origin": roles["reference_origin"],
         "anchor": roles["is_anchor"],
         "is_wrong": roles["is_wrong_reference"],
     }
     rows = np.flatnonzero(np.asarray(roles["is_in_gallery"]) & ~images.get_mask("is_inherited"))
-    return ImageRows(cast_to_schema(pa.table(columns), REFERENCE_SCHEMA), images.embeddings).take(rows)
+    table = cast_to_schema(pa.table(columns), REFERENCE_SCHEMA)
+    return ImageRows(table, images.embeddings).take(rows)
 
 
 def complete_gallery(run: MatchedRun, moments: GalleryMoments) -> GalleryRun:
     """Write the index of the references and the anchors' moments. Under `--calibration`, the anchors are that run's."""
     files = RangeFiles(run)
     subject_keys = files.gallery.write_index()["subject_key"]
-    if len(subject_keys) == 0 or subject_keys[0] == subject_keys[-1]:
+    if len(subject_keys.unique()) < 2:
         raise FaceworthError(
             "fewer than two subjects have a usable reference: the others are unreadable or have no face"
         )

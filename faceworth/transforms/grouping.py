@@ -9,6 +9,7 @@ from apache_beam.pvalue import AsList
 
 from faceworth.schemas.job import Partition
 from faceworth.schemas.stages import GroupedRun, StoredRun
+from faceworth.scoring.groups import rank_within_groups
 from faceworth.scoring.identity import MAX_SAMPLED_IMAGES, IdentityModel
 from faceworth.scoring.image_rows import ImageRows
 from faceworth.storage.calibration_run import CalibrationRun
@@ -19,7 +20,7 @@ from faceworth.storage.work_directory import WorkFile, open_work_directory
 from faceworth.transforms.fan_out import MapTasks, list_partitions
 from faceworth.transforms.range_tasks import RangeFiles, RangeFn
 
-_MAX_SAMPLED_RANGES = 8  # Spread over the input, which may join several data sets
+_MIN_SAMPLED_RANGES = 8  # Spread over the input, which may join several data sets
 _MAX_SAMPLED_PER_SUBJECT = 32  # So that a few large subjects do not fill the sample
 
 
@@ -32,13 +33,17 @@ class GroupBySubject(beam.PTransform):
     """StoredRun -> GroupedRun. The rows pass through files, and only where they are not already together."""
 
     def expand(self, runs: beam.PCollection[StoredRun]) -> beam.PCollection[GroupedRun]:
+        """Assign the subjects to ranges, copy each partition's foreign rows, and fit the identity model."""
         assigned_runs = runs | "AssignRanges" >> beam.Map(assign_subjects)
         partition_names = assigned_runs | "CopyForeignRows" >> MapTasks(list_partitions, CopyForeignRowsFn())
         return assigned_runs | "FitIdentityModel" >> beam.Map(fit_identity_model, AsList(partition_names))
 
 
 def assign_subjects(run: StoredRun) -> AssignedRun:
-    """Under `--calibration`, the embeddings are from here on concatenated in that run's order."""
+    """Assign the subjects to ranges, and copy the gallery of `--calibration`.
+
+    Under `--calibration`, the embeddings are from here on concatenated in that run's order.
+    """
     write_subject_ranges(run)
     if not run.job.calibration_directory:
         return AssignedRun(run.plan, run.dimensions)
@@ -48,23 +53,28 @@ def assign_subjects(run: StoredRun) -> AssignedRun:
 
 
 class CopyForeignRowsFn(RangeFn):
-    """Write the rows of one partition that belong to other ranges, and yield its name."""
+    """Partition -> its name, once its foreign rows are written."""
 
     stage = Stage.GROUPING
 
     def process(self, partition: Partition, run: AssignedRun) -> Iterator[str]:
+        """Write the rows of `partition` that belong to other ranges."""
         with self.track_task(run, partition.row_count):
             self.open_files(run).ranges.write_foreign_rows(partition)
         yield partition.name
 
 
 def fit_identity_model(run: AssignedRun, _partition_names: Iterable[str]) -> GroupedRun:
-    """Store the model. A batch under `--calibration` may be too small for one, so it takes the earlier run's.
+    """Store the identity model. A batch under `--calibration` may be too small for one, so it takes that run's.
 
     The side input `_partition_names` delays this until all foreign rows are written.
     """
     files = RangeFiles(run)
-    model = files.inherited.model if files.inherited else IdentityModel.fit(_read_sample(run, files), run.dimensions)
+    if files.inherited:
+        model = files.inherited.model
+    else:
+        sample = _read_sample(run, files)
+        model = IdentityModel.fit(sample, run.dimensions)
     files.gallery.write_model(model)
     return GroupedRun(run.plan, run.dimensions)
 
@@ -72,18 +82,25 @@ def fit_identity_model(run: AssignedRun, _partition_names: Iterable[str]) -> Gro
 def _read_sample(run: AssignedRun, files: RangeFiles) -> ImageRows:
     """Return about MAX_SAMPLED_IMAGES images, or all that there are, of the subjects with the lowest keys."""
     partitions = run.plan.partitions
-    mean_row_count = run.plan.counts.image_count / len(partitions)
-    range_count = min(max(_MAX_SAMPLED_RANGES, int(MAX_SAMPLED_IMAGES / mean_row_count)), len(partitions))
-    max_row_count = MAX_SAMPLED_IMAGES // min(range_count, _MAX_SAMPLED_RANGES)
-    if run.plan.counts.image_count <= MAX_SAMPLED_IMAGES:
-        max_row_count = MAX_SAMPLED_IMAGES
+    image_count = run.plan.counts.image_count
+    mean_row_count = image_count / len(partitions)
+    range_count = max(_MIN_SAMPLED_RANGES, int(MAX_SAMPLED_IMAGES / mean_row_count))
+    range_count = min(range_count, len(partitions))
+    max_row_count = MAX_SAMPLED_IMAGES
+    if image_count > MAX_SAMPLED_IMAGES:
+        max_row_count //= min(range_count, _MIN_SAMPLED_RANGES)
+
     parts = []
-    for index in np.linspace(0, len(partitions) - 1, range_count).round().astype(int):
-        images = files.read_images(partitions[index])
-        rows = np.lexsort((images.get_values("key"), images.subject_indices))  # Keys are in random order.
+    for range_index in np.linspace(0, len(partitions) - 1, range_count).round().astype(int):
+        images = files.read_images(partitions[range_index])
+        rows = _sort_by_subject_and_key(images)
         rows = rows[~images.get_mask("is_dropped")[rows]]
-        subject_indices = images.subject_indices[rows]
-        ranks = np.arange(len(rows)) - np.searchsorted(subject_indices, subject_indices)
-        parts.append(images.take(rows[ranks < _MAX_SAMPLED_PER_SUBJECT][:max_row_count]))
+        rows = rows[rank_within_groups(images.subject_indices[rows]) < _MAX_SAMPLED_PER_SUBJECT]
+        parts.append(images.take(rows[:max_row_count]))
     sample = ImageRows.concatenate(parts)
-    return sample.take(np.lexsort((sample.get_values("key"), sample.subject_indices)))
+    return sample.take(_sort_by_subject_and_key(sample))
+
+
+def _sort_by_subject_and_key(images: ImageRows) -> np.ndarray:
+    """Return the row indices in that order. Keys are hashes, so it is a random order that no partitioning changes."""
+    return np.lexsort((images.get_values("key"), images.subject_indices))

@@ -43,24 +43,30 @@ class MatchSubjects(DataclassTransform):
     accelerator: str | None = None
 
     def expand(self, runs: beam.PCollection[ResolvedRun]) -> beam.PCollection[MatchedRun]:
+        """Search for each tile, and group the subjects that are one person."""
         duplicates = runs | "SearchTiles" >> MapTasks(list_tiles, SearchTileFn(), accelerator=self.accelerator)
         return runs | "GroupPeople" >> beam.Map(write_people, AsList(duplicates))
 
 
 def list_tiles(run: ResolvedRun) -> Iterator[Tile]:
+    """Yield runs of consecutive ranges with about _QUERIES_PER_TILE queries each."""
     query_counts = np.array(run.query_counts)
-    tile_indices = (query_counts.cumsum() - query_counts) // _QUERIES_PER_TILE
-    for range_indices in np.split(np.arange(len(query_counts)), np.flatnonzero(np.diff(tile_indices)) + 1):
+    query_offsets = query_counts.cumsum() - query_counts
+    tile_indices = query_offsets // _QUERIES_PER_TILE
+    for tile_index in np.unique(tile_indices):
+        range_indices = np.flatnonzero(tile_indices == tile_index)
         partitions = [run.plan.partitions[index] for index in range_indices]
-        yield Tile(tuple(item.name for item in partitions), sum(item.row_count for item in partitions))
+        range_names = tuple(partition.name for partition in partitions)
+        yield Tile(range_names, sum(partition.row_count for partition in partitions))
 
 
 class SearchTileFn(RangeFn):
-    """Write the matches of one tile's outliers, and yield the keys of pairs of subjects that are one person."""
+    """Tile -> the keys of the pairs of subjects that are one person."""
 
     stage = Stage.IDENTITY_CHECKS
 
     def process(self, tile: Tile, run: ResolvedRun) -> Iterator[np.ndarray]:
+        """Search all subjects for the tile's centroids and outliers, and write the outliers' matches."""
         with self.track_task(run, tile.image_count):
             duplicate_keys = _search_tile(tile, run.job, self.open_files(run))
         yield duplicate_keys
@@ -70,46 +76,53 @@ def _search_tile(tile: Tile, job: Job, files: RangeFiles) -> np.ndarray:
     gallery = files.gallery
     subject_count = sum(gallery.centroid_counts)
     search = SubjectSearch(gallery.model, subject_count, _select_finder(job, subject_count))
-    own_shards = [files.get_shard_index(name) for name in tile.range_names]
-    centroids = search.create_queries([gallery.read_shard(ShardKind.CENTROIDS, index) for index in own_shards])
-    outlier_parts = [
-        ImageRows.from_table(files.work_directory.read_segment(WorkFile.OUTLIERS, name, 0)) for name in tile.range_names
-    ]
-    outliers = search.create_queries(outlier_parts)
+    tile_shard_indices = [files.get_shard_index(name) for name in tile.range_names]
+    centroids = search.create_queries([gallery.read_shard(ShardKind.CENTROIDS, index) for index in tile_shard_indices])
+    centroid_keys = centroids.table["subject_key"].to_numpy()
+    outliers_by_range = {name: _read_outliers(files, name) for name in tile.range_names}
+    outliers = search.create_queries(list(outliers_by_range.values()))
 
-    duplicate_keys = np.zeros((0, 2), np.uint64)
+    duplicate_keys = [np.zeros((0, 2), np.uint64)]
     matched_keys = np.zeros(len(outliers.table), np.uint64)
-    similarities = np.zeros(len(outliers.table))
-    shard_indices = range(len(gallery.centroid_counts))
-    shards = prefetch(
-        partial(gallery.open_shard, ShardKind.CENTROIDS), shard_indices, files.work_directory.io_concurrency
-    )
+    best_similarities = np.zeros(len(outliers.table))
+    open_shard = partial(gallery.open_shard, ShardKind.CENTROIDS)
+    shards = prefetch(open_shard, range(len(gallery.centroid_counts)), files.work_directory.io_concurrency)
     for shard_index, targets in enumerate(shards):
         target_keys = targets.table["subject_key"].to_numpy()
-        # The earlier tiles have compared their subjects with this one's.
-        if shard_index >= own_shards[0] or shard_index < len(files.inherited_centroid_counts):
+        # The earlier tiles have compared their subjects with this one's. An inherited shard is in no tile.
+        is_inherited = shard_index < len(files.inherited_centroid_counts)
+        if is_inherited or shard_index >= tile_shard_indices[0]:
             pairs = search.find_duplicates(centroids, targets)
-            query_keys = centroids.table["subject_key"].to_numpy()[pairs.query_indices]
-            new_keys = np.column_stack([query_keys, target_keys[pairs.target_indices]])
-            duplicate_keys = np.concatenate([duplicate_keys, reduce_pairs(new_keys)])
+            key_pairs = np.column_stack([centroid_keys[pairs.query_indices], target_keys[pairs.target_indices]])
+            duplicate_keys.append(reduce_pairs(key_pairs))
         pairs = search.find_resemblances(outliers, targets)
-        pairs = pairs.filter(pairs.similarities > similarities[pairs.query_indices])
-        similarities[pairs.query_indices] = pairs.similarities
+        pairs = pairs.filter(pairs.similarities > best_similarities[pairs.query_indices])
+        best_similarities[pairs.query_indices] = pairs.similarities
         matched_keys[pairs.query_indices] = target_keys[pairs.target_indices]
 
-    matches = pa.table(
-        {"row_index": outliers.table["row_index"], "matched_key": matched_keys, "similarity": similarities}
-    )
-    for name, part in zip(tile.range_names, outlier_parts, strict=True):
-        range_matches = matches[: len(part)]
-        matches = matches[len(part) :]
+    columns = {"row_index": outliers.table["row_index"], "matched_key": matched_keys, "similarity": best_similarities}
+    _write_matches(files, pa.table(columns), outliers_by_range)
+    return reduce_pairs(np.concatenate(duplicate_keys))
+
+
+def _read_outliers(files: RangeFiles, range_name: str) -> ImageRows:
+    return ImageRows.from_table(files.work_directory.read_segment(WorkFile.OUTLIERS, range_name, 0))
+
+
+def _write_matches(files: RangeFiles, matches: pa.Table, outliers_by_range: dict[str, ImageRows]) -> None:
+    """Write each range's part of `matches`, which has a row for every outlier, without those that match no subject."""
+    offset = 0
+    for range_name, outliers in outliers_by_range.items():
+        range_matches = matches.slice(offset, len(outliers))
         is_matched = range_matches["similarity"].to_numpy() > 0
-        files.work_directory.write_table(WorkFile.MATCHES, range_matches.filter(is_matched), name)
-    return reduce_pairs(duplicate_keys)
+        files.work_directory.write_table(WorkFile.MATCHES, range_matches.filter(is_matched), range_name)
+        offset += len(outliers)
 
 
 def _select_finder(job: Job, subject_count: int) -> CandidateFinder:
-    gpus = select_gpus(job.options.device) if subject_count >= _MIN_GPU_SUBJECTS else []
+    if subject_count < _MIN_GPU_SUBJECTS:
+        return find_candidates
+    gpus = select_gpus(job.options.device)
     if not gpus:
         return find_candidates
     from faceworth.inference.gpu.sketch_search import find_candidates_on_device  # Imports torch
@@ -123,8 +136,9 @@ def write_people(run: ResolvedRun, duplicates: Iterable[np.ndarray]) -> MatchedR
     subjects = files.work_directory.read_table(WorkFile.SUBJECTS, columns=["subject_key", "dataset", "subject"])
     duplicate_keys = reduce_pairs(np.concatenate(list(duplicates)))
     subject_keys = subjects["subject_key"].to_numpy()
-    own_pairs = duplicate_keys[np.isin(duplicate_keys, subject_keys).all(axis=1)]
-    validate_duplicate_subjects(run.job, subjects, map(tuple, np.searchsorted(subject_keys, own_pairs).tolist()))
+    is_listed_pair = np.isin(duplicate_keys, subject_keys).all(axis=1)  # The other pairs have an inherited subject.
+    index_pairs = np.searchsorted(subject_keys, duplicate_keys[is_listed_pair])
+    validate_duplicate_subjects(run.job, subjects, [(first, second) for first, second in index_pairs.tolist()])
     earlier = files.inherited.people if files.inherited else PEOPLE_SCHEMA.empty_table()
     files.gallery.write_table(GalleryTable.PEOPLE, group_people(subjects, earlier, duplicate_keys))
     return MatchedRun(run.plan, run.dimensions)

@@ -7,7 +7,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from faceworth.inference.blas_limit import SharedBlasLimit
-from faceworth.schemas.job import Partition
+from faceworth.schemas.job import Partition, PartitionKind
 from faceworth.schemas.stages import StageResult
 from faceworth.scoring.image_rows import ImageRows
 from faceworth.scoring.inheritance import add_inherited_references
@@ -27,16 +27,17 @@ class RangeFiles:
         self.work_directory = open_work_directory(run.job)
         self.ranges = SubjectRanges(run)
         self.gallery = GalleryStore(self.work_directory)
-        self.inherited = (
-            GalleryStore(self.work_directory, WorkFile.INHERITED) if run.job.calibration_directory else None
-        )
+        self.inherited: GalleryStore | None = None
+        if run.job.calibration_directory:
+            self.inherited = GalleryStore(self.work_directory, WorkFile.INHERITED)
 
     @cached_property
     def inherited_centroid_counts(self) -> list[int]:
-        """One for each shard of `--calibration`. The ranges' shards follow those."""
+        """The number of centroids in each shard of `--calibration`. The ranges' shards follow those."""
         return self.inherited.centroid_counts if self.inherited else []
 
     def get_shard_index(self, range_name: str) -> int:
+        """Return the index of the gallery's shard that a range writes."""
         return len(self.inherited_centroid_counts) + self.ranges.get_index(range_name)
 
     def read_images(self, partition: Partition) -> ImageRows:
@@ -48,11 +49,12 @@ class RangeFiles:
 
     def read_mean_scores(self, partition: Partition) -> pa.Table:
         """Return the result of the scoring stage for each row of `partition`."""
-        if partition.source_name:
+        if partition.kind is PartitionKind.VARIANTS:
             return self.work_directory.read_table(WorkFile.VARIANT_SCORES, partition.name)
         return self.ranges.read_results(WorkFile.MEAN_SCORES, partition.name)
 
     def create_scorer(self, references: ImageRows) -> SubjectScorer:
+        """Return a scorer for the subjects of `references`, with the anchors of the whole gallery."""
         return SubjectScorer(references, self.gallery.moments, self.gallery.model.dimensions)
 
 
@@ -60,6 +62,7 @@ class RangeFn(TaskFn):
     """A TaskFn whose instances in a process share the run's RangeFiles."""
 
     def open_files(self, run: StageResult) -> RangeFiles:
+        """Return the files of `run`, which the first task in a process opens."""
         return self.load_shared(lambda: RangeFiles(run))
 
     @contextmanager

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from faceworth.schemas.columns import create_labels_schema
+from faceworth.schemas.columns import create_labels_schema, merge_columns
 from faceworth.schemas.job import Partition
 from faceworth.schemas.run import Run
 from faceworth.schemas.stages import CalibratedRun, LabelCounts
@@ -31,20 +31,21 @@ class WriteLabels(beam.PTransform):
     """
 
     def expand(self, runs: beam.PCollection[CalibratedRun]) -> beam.PCollection[Run]:
+        """Stage each partition's labels, and publish them."""
         return runs | PublishRows(WriteLabelsFn())
 
 
 class WriteLabelsFn(RangeFn):
-    """Write one partition's labels to the staging directory, and yield their counts."""
+    """Partition -> the LabelCounts of its labels."""
 
     stage = Stage.LABELS
 
     def process(self, partition: Partition, run: CalibratedRun) -> Iterator[LabelCounts]:
+        """Write the labels of `partition` to the staging directory."""
         with self.track_task(run, partition.row_count):
             job = run.job
-            schema = create_labels_schema(
-                job.comparator_names, [s.name for s in job.on_top], job.label_options.augment > 0
-            )
+            on_top_names = [spec.name for spec in job.on_top]
+            schema = create_labels_schema(job.comparator_names, on_top_names, job.label_options.augment > 0)
             columns = _compute_columns(partition, run, self.open_files(run))
             labels = stage_rows(run, partition, "labels", schema, columns)
         yield _count_labels(labels)
@@ -54,7 +55,7 @@ def _compute_columns(partition: Partition, run: CalibratedRun, files: RangeFiles
     samples = files.work_directory.read_table(WorkFile.SAMPLES, partition.name)
     faces = open_embedding_store(run.plan).read_partition_faces(partition)
     results = files.read_mean_scores(partition)
-    columns = {name: table[name] for table in (samples, faces, results) for name in table.column_names}
+    columns = merge_columns(samples, faces, results)
     columns |= label_columns.compute_role_columns(faces, np.asarray(results["reference_origin"].is_valid()))
     columns |= label_columns.compute_utility_columns(results, run.calibration, run.job.label_options)
     columns |= label_columns.compute_identity_columns(samples["subject_key"].to_numpy(), results, files.gallery.people)

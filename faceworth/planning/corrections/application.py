@@ -9,9 +9,10 @@ import pyarrow.compute as pc
 from faceworth.planning.corrections.candidates import CandidateWriter
 from faceworth.planning.corrections.resolution import resolve_corrections
 from faceworth.readers.corrections import read_correction_rows
+from faceworth.schemas.columns import merge_columns
 from faceworth.schemas.corrections import ACTION_COLUMN, LISTED_DATASET_COLUMN, Action
 from faceworth.schemas.job import Job, Partition
-from faceworth.scoring.groups import compute_subject_keys
+from faceworth.scoring.groups import compute_keys
 from faceworth.storage.labels import has_value
 from faceworth.storage.work_directory import WorkFile, open_work_directory
 
@@ -50,7 +51,7 @@ def _correct_samples(job: Job, samples: pa.Table, corrections: pa.Table) -> pa.T
     is_dropped = has_value(corrections, "action", Action.DROP)
     datasets = pc.coalesce(corrections["labelled_dataset"], samples["dataset"])
     subject_keys = samples["subject_key"].to_numpy().copy()
-    subject_keys[is_moved] = compute_subject_keys(datasets.filter(is_moved), corrections["subject"].filter(is_moved))
+    subject_keys[is_moved] = compute_keys(datasets.filter(is_moved), corrections["subject"].filter(is_moved))
 
     # An image that is new to the subjects of a data set follows that data set's rule for references.
     is_new = np.asarray(corrections["subject_dataset"].is_valid()) | (
@@ -61,7 +62,7 @@ def _correct_samples(job: Job, samples: pa.Table, corrections: pa.Table) -> pa.T
     is_candidate = np.where(is_new, selects_references, samples["is_candidate"])
     is_reference = np.asarray(samples["is_reference"]) & ~(is_new & selects_references)
 
-    columns = {name: samples[name] for name in samples.column_names}
+    columns = merge_columns(samples)
     columns |= {
         "dataset": datasets,
         "sample_id": pc.coalesce(corrections["labelled_sample_id"], samples["sample_id"]),

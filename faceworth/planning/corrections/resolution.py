@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from faceworth.planning.corrections.candidates import read_candidate_images, read_candidate_subjects
 from faceworth.planning.corrections.names import NO_MATCH, Names, fold_names, fold_sample_ids, match_names, take_matches
+from faceworth.schemas.columns import merge_columns
 from faceworth.schemas.corrections import STORED_CORRECTION_SCHEMA
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job, Partition
@@ -79,7 +80,7 @@ class _RowResolver:
                 cause += f" ({len(unknown_rows):,} rows have an unknown sample_id)"
             raise self._create_error(row, cause)
         matches = images.take(indices).rename_columns({"name": "sample_id"})
-        return {name: matches[name] for name in matches.column_names}
+        return merge_columns(matches)
 
     def resolve_subjects(self, names: Names, datasets: Names, subjects: pa.Table) -> dict[str, Names]:
         """Return each row's `subject`, and `is_new_subject` for a name that no subject of the input has."""
