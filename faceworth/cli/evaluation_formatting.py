@@ -2,19 +2,11 @@
 
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from faceworth.cli.formatting import format_table
-from faceworth.evaluation.edc import FNMR_POINT
-from faceworth.evaluation.quality_columns import SERFIQ_PREFIX
-from faceworth.evaluation.results import PROBE_PROBE, Evaluation, PartialAuc
+from faceworth.evaluation.results import Evaluation, PartialAuc
 from faceworth.evaluation.threshold_table import describe_thresholds, format_threshold_rows, select_gate_qualities
 
-if TYPE_CHECKING:
-    from faceworth.commands.train import TrainedModel
-
-_BASELINE_PREFIXES = ("embedding_norm_", SERFIQ_PREFIX)  # The qualities that, like a model, need no reference
-_TRAINED_QUALITY = "model"  # The name of the new model in the evaluations of `train`
 _LINE_WIDTH = 110  # About the width of a table of pAUCs
 
 
@@ -57,32 +49,6 @@ def format_thresholds(evaluation: Evaluation, qualities: Sequence[str]) -> str:
         return caption
     table = format_table(format_threshold_rows(evaluation, qualities))
     return f"{caption}\n{table}"
-
-
-def format_training(result: "TrainedModel") -> str:
-    """Return what a model was trained on, what was left out, and how it compares on the test subjects."""
-    lines = [f"Trained on {result.train_count:,} images, and selected on {result.validation_count:,}.", *result.notes]
-    if result.test_count:
-        errors = f"{result.test_error:.1f} points, and a constant's {result.constant_error:.1f}"
-        lines.append(f"On {result.test_count:,} test images, its mean absolute error is {errors}.")
-    for directory, evaluation in result.evaluations.items():
-        lines.append(f"Normalised pAUC on the test subjects of {directory}, at an FNMR of 0.05; lower is better:")
-        lines += _format_baseline_table(evaluation)
-        lines.append(format_thresholds(evaluation, [_TRAINED_QUALITY]))
-    return "\n".join(lines)
-
-
-def _format_baseline_table(evaluation: Evaluation) -> list[str]:
-    """Return the pAUC of the trained model and of each baseline for each comparator, and the notes."""
-    entries = evaluation.get_entries(PROBE_PROBE, FNMR_POINT)
-    baselines = [name for name in evaluation.qualities if name.startswith(_BASELINE_PREFIXES)]
-    table = [["errors of", *evaluation.comparators]]
-    for quality in [_TRAINED_QUALITY, *baselines]:
-        cells = [entry.format_value() for entry in entries if entry.quality == quality]
-        table.append([quality, *cells])
-    distinct_entry_notes = dict.fromkeys(entry.note for entry in entries if entry.note)
-    notes = [f"  {note}" for note in [*distinct_entry_notes, *evaluation.notes]]
-    return [format_table(table), *notes]
 
 
 def _format_pauc_table(rows: Sequence[Sequence[PartialAuc]]) -> list[str]:

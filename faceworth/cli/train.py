@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from faceworth.cli.shared_arguments import DEVICE_OPTION
+from faceworth.cli.shared_arguments import DEVICE_OPTION, add_runner_group
 
 SUMMARY = "train a quality model on the labels of runs, and write it as ONNX"
 
@@ -17,12 +17,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--device", **DEVICE_OPTION)
     add("--backbone", metavar="FILE", help="build on this recognition model (default: the first ONNX comparator)")
     add("--seed", type=int, metavar="N", help="seed the evaluated sample of a large run (default: 0)")
+    add_runner_group(parser)
 
 
 def run_command(path: str, **options: Any) -> None:
     """Run `train` and print its result."""
-    from faceworth.cli import evaluation_formatting
+    from faceworth.cli.formatting import UNSUBMITTED_JOB_MESSAGE
+    from faceworth.cli.training_formatting import format_training
     from faceworth.commands.train import train
 
-    print(evaluation_formatting.format_training(train(out=path, **options)))
-    print(f"Use it with `faceworth score PHOTOS --out DIR --model NAME={path}`.")
+    result = train(out=path, **options)
+    if result is None:
+        print(UNSUBMITTED_JOB_MESSAGE)
+    else:
+        print(format_training(result, path))

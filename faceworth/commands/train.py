@@ -2,30 +2,36 @@
 
 import math
 import os
-from collections.abc import Sequence
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+import onnx
 
 from faceworth import filesystem
-from faceworth.evaluation.qualities import Evaluator
 from faceworth.evaluation.results import Evaluation
+from faceworth.filesystem.directories import delete_directory
 from faceworth.inference.hardware import require_gpus
-from faceworth.models.files import hash_file
-from faceworth.models.handlers import get_comparator_handler
-from faceworth.models.quality_models import resolve_quality_models
-from faceworth.models.specs import resolve_comparator
+from faceworth.models.batch_loop import add_batch_loop
 from faceworth.schemas.errors import FaceworthError
+from faceworth.schemas.hardware import Hardware
 from faceworth.schemas.job import ModelSpec
-from faceworth.schemas.options import Device, PathLike, parse_name_value_pairs, validate_device, validate_seed
-from faceworth.schemas.run import Run
+from faceworth.schemas.options import Device, PathLike, RunnerName, validate_device, validate_runner, validate_seed
+from faceworth.storage.label_parts import iter_sample_uris, list_label_parts
 from faceworth.storage.run_reader import RunReader
-from faceworth.storage.write_guard import OutputKind, validate_output_file
-from faceworth.training.prediction import load_crop_function, load_quality_models
-from faceworth.training.quality_model import fit_quality_model, map_split
-from faceworth.training.splits import TARGET_COLUMN, TrainingSplit, describe_training_runs, open_training_runs
+from faceworth.storage.write_guard import OutputKind, resolve_links, validate_output_file
+from faceworth.training.backbone import resolve_backbone
+from faceworth.training.local import run_job_locally
+from faceworth.training.metadata import QUALITY_NAME, list_thresholds, set_metadata
+from faceworth.training.plan import TrainingPlan, plan_training
+from faceworth.training.quality_graph import build_feature_model
+from faceworth.training.tasks import HeldOutResult, TrainingJob, store_model
 
-_MIN_TRAINING_ROWS = 10
+if TYPE_CHECKING:
+    from faceworth.runners import Runner
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,13 @@ class TrainedModel:
 
     Attributes:
         train_count: The number of images that it was fitted to, with the variants.
-        validation_count: The number of images that it was selected on, with the variants.
+        validation_count: How many of those are in the split `validation`.
         test_count: The number of test images, without variants.
         test_error: The mean absolute difference from their targets. NaN if there are none.
         constant_error: That of always predicting the mean target of the training photos.
-        evaluations: For each run, the EDC on its test subjects, in which the new quality is named `model`.
-        notes: The target, and what was left out so that no person is in two splits.
+        evaluations: For each run that has test images, the EDC on them, in which the new quality is named `model`.
+        notes: The target, and what was left out so that no test person is trained on.
+        thresholds: The entries of the key `thresholds` in the model's metadata.
     """
 
     train_count: int
@@ -49,6 +56,7 @@ class TrainedModel:
     constant_error: float
     evaluations: dict[str, Evaluation]
     notes: list[str]
+    thresholds: list[dict[str, Any]]
 
 
 def train(
@@ -59,92 +67,146 @@ def train(
     backbone: PathLike | None = None,
     device: Device = "auto",
     seed: int = 0,
-) -> TrainedModel:
-    """Fit a quality model to the `train` split of runs, select it on `validation`, and test it on `test`.
+    runner: RunnerName = "direct",
+    gpu: str | None = None,
+    beam_options: Sequence[str] = (),
+) -> TrainedModel | None:
+    """Fit a quality model to the splits `train` and `validation` of runs, and measure its thresholds on `test`.
 
     Args:
-        runs: One or more output directories of `label`. A person whom one of them holds out is not trained on.
+        runs: One or more output directories of `label`. A person whom one of them tests on is not trained on.
         out: The ONNX file to write. It maps N x 3 x 112 x 112 RGB crops in [0, 1] to N scores in [0, 100].
         target: The column to predict. The default is `pooled_label`, or `label` in a run without that.
         backbone: The face recognition model whose activations it reads. The default is the first ONNX comparator.
         device: `auto`, `cpu` or `cuda`, to run the backbone on.
         seed: The seed of the sample on which a large run is evaluated. The fit itself is deterministic.
+        runner: `direct`, `flink` or `dataflow`. A cluster's workers must be able to write to the first run.
+        gpu: The GPU type of Dataflow's workers.
+        beam_options: Beam's own command-line options.
 
     Returns:
-        The model's errors and pAUC on the test subjects.
+        The model's errors, pAUC and thresholds on the test subjects, or None after Beam's `--dry_run`.
 
     Raises:
         FaceworthError: If a run, an image or the backbone is missing or has changed, or there are too few labels.
     """
     validate_seed(seed)
     validate_device(device)
-    if device == "cuda":
-        require_gpus()  # Fails before anything is read.
-    paths = [runs] if isinstance(runs, str | os.PathLike) else runs
-    readers = [RunReader.open(path, "train") for path in dict.fromkeys(map(filesystem.normalize_path, paths))]
+    validate_runner(runner, gpu)
+    beam_runner = _create_beam_runner(runner, beam_options, Hardware(device, gpu))
+    readers = _open_runs(runs)
     model_path = filesystem.normalize_path(out)
     validate_output_file(model_path, "--out", OutputKind.QUALITY_MODEL)
-    training_runs = open_training_runs(readers, target)
-    train_split = TrainingSplit(training_runs, "train")
-    validation_split = TrainingSplit(training_runs, "validation")
-    if train_split.row_count < _MIN_TRAINING_ROWS:
-        raise FaceworthError(
-            f"the train split has {train_split.row_count} labelled images; training needs at least {_MIN_TRAINING_ROWS}"
-        )
-    backbone_spec = _resolve_backbone(backbone, [reader.run for reader in readers])
-    model = fit_quality_model(backbone_spec, train_split, validation_split, device=device)
-    filesystem.write_bytes(model_path, model.SerializeToString())
+    if beam_runner is not None:
+        beam_runner.validate_paths(_iter_worker_paths(readers))
+        device = beam_runner.hardware.device
+    plan = plan_training(readers, target, seed)
+    backbone_spec = resolve_backbone(backbone, [reader.run for reader in readers])
 
-    test_split = TrainingSplit(training_runs, "test", includes_variants=False)
-    test_error, constant_error = _compute_test_errors(model_path, test_split, device)
-    models = load_quality_models({"model": model_path}, {}, device)
+    with _create_work_directory(runner, readers[0]) as work_directory:
+        job = _create_job(plan, backbone_spec, work_directory, device)
+        result = run_job_locally(job, plan) if beam_runner is None else _run_job_on_beam(job, beam_runner)
+        if result is None:
+            return None
+        model = onnx.load_from_string(filesystem.read_bytes(job.fitted_model_path))
+
+    evaluations = _evaluate_scores(plan, result)
+    model = add_batch_loop(model)
+    set_metadata(
+        model,
+        backbone=backbone_spec,
+        runs=[reader.run for reader in readers],
+        digest=plan.digest,
+        evaluations=evaluations,
+    )
+    filesystem.write_bytes(model_path, model.SerializeToString())
     return TrainedModel(
-        train_split.row_count,
-        validation_split.row_count,
-        test_split.row_count,
-        test_error,
-        constant_error,
-        {
-            run.reader.output_directory: Evaluator(run.reader, models=models, split="test", seed=seed).evaluate()
-            for run in training_runs
-            if TrainingSplit([run], "test").row_count
-        },
-        describe_training_runs(training_runs),
+        train_count=plan.counts.training,
+        validation_count=plan.counts.validation,
+        test_count=plan.counts.test,
+        test_error=_compute_mean(result.model_error_sum, plan.counts.test),
+        constant_error=_compute_mean(result.constant_error_sum, plan.counts.test),
+        evaluations={readers[index].output_directory: evaluation for index, evaluation in evaluations.items()},
+        notes=plan.notes,
+        thresholds=list_thresholds(evaluations),
     )
 
 
-def _compute_test_errors(model_path: str, test_split: TrainingSplit, device: Device) -> tuple[float, float]:
-    """Return the mean absolute error of the model, and that of the mean target of the training photos."""
-    if test_split.row_count == 0:
-        return math.nan, math.nan
-    photos = TrainingSplit(test_split.runs, "train", includes_variants=False)
-    mean_target = sum(rows[TARGET_COLUMN].to_numpy().sum() for rows in photos) / max(photos.row_count, 1)
-    (spec,) = resolve_quality_models({"model": model_path})
-    model_error = 0.0
-    constant_error = 0.0
-    for scores, targets, _ in map_split(load_crop_function(spec, device), test_split):
-        model_error += float(np.abs(scores[:, 0] - targets).sum())
-        constant_error += float(np.abs(mean_target - targets).sum())
-    return model_error / test_split.row_count, constant_error / test_split.row_count
+def _create_beam_runner(name: RunnerName, beam_options: Sequence[str], hardware: Hardware) -> "Runner | None":
+    """Return the runner, or None for a local run that does not need Beam. Raises FaceworthError if it is unusable."""
+    if name == "direct" and hardware.device == "cuda":
+        require_gpus()
+    if name == "direct" and not beam_options:
+        return None
+    from faceworth.runners import create_runner  # Imports Beam
+
+    return create_runner(name, beam_options, hardware)
 
 
-def _resolve_backbone(file: PathLike | None, runs: list[Run]) -> ModelSpec:
-    """A comparator of the runs keeps the input convention that it had there."""
-    candidates = [
-        (name, parse_name_value_pairs(run.options["comparators"], "--comparator").get(name, ""), comparator)
-        for run in runs
-        for name, comparator in run.comparators.items()
-        if get_comparator_handler(comparator["kind"]).can_be_backbone
-    ]
-    if file:
-        conventions = {comparator["sha256"]: comparator.get("preprocess") for _, _, comparator in candidates}
-        return resolve_comparator("backbone", os.fspath(file), None, conventions.get(hash_file(file)[1]))
-    if not candidates:
-        raise FaceworthError("the runs have no ONNX comparator to build on; pass --backbone FILE.onnx")
-    name, path, comparator = candidates[0]
-    if path and not filesystem.is_file(filesystem.normalize_path(path)):
-        raise FaceworthError(f"{path}, the comparator {name} of the run, is missing; pass it as --backbone FILE")
-    spec = resolve_comparator(name, path, None, comparator.get("preprocess"))
-    if spec.sha256 != comparator["sha256"]:
-        raise FaceworthError(f"{spec.file_name} has changed since the run; to use it anyway, pass it as --backbone")
-    return spec
+def _open_runs(runs: PathLike | Sequence[PathLike]) -> list[RunReader]:
+    """Open each distinct run, in the order of `runs`."""
+    paths = [runs] if isinstance(runs, str | os.PathLike) else runs
+    if len(paths) == 0:
+        raise FaceworthError("no run was given")
+    readers: dict[str, RunReader] = {}
+    for path in paths:
+        canonical_path = resolve_links(filesystem.normalize_path(path))
+        if canonical_path not in readers:
+            readers[canonical_path] = RunReader.open(path, "train")
+    return list(readers.values())
+
+
+def _iter_worker_paths(readers: Sequence[RunReader]) -> Iterator[str]:
+    for reader in readers:
+        yield reader.output_directory
+        yield from iter_sample_uris(list_label_parts(reader.output_directory))
+
+
+@contextmanager
+def _create_work_directory(runner_name: RunnerName, first_reader: RunReader) -> Iterator[str]:
+    """Yield a temporary directory that the workers can access. For a cluster, it is inside the first run."""
+    if runner_name == "direct":
+        with tempfile.TemporaryDirectory(prefix="faceworth-train-") as directory:
+            yield filesystem.normalize_path(directory)
+        return
+    directory = f"{first_reader.output_directory}/embeddings/{_create_job_name()}"
+    try:
+        yield directory
+    finally:
+        delete_directory(directory)
+
+
+def _create_job_name() -> str:
+    return f"train-{uuid.uuid4().hex[:12]}"
+
+
+def _create_job(plan: TrainingPlan, backbone: ModelSpec, work_directory: str, device: Device) -> TrainingJob:
+    """Store the network that computes the features, and return the job that runs it."""
+    feature_model = build_feature_model(backbone)
+    feature_spec = store_model(feature_model, f"{work_directory}/feature-model.onnx", backbone.file_name)
+    return TrainingJob(plan.tasks, plan.mean_target, feature_spec, work_directory, device)
+
+
+def _run_job_on_beam(job: TrainingJob, runner: "Runner") -> HeldOutResult | None:
+    """Run the job's graph and return its result, or None after Beam's --dry_run."""
+    from faceworth.pipelines.train import TrainQualityModel
+    from faceworth.runners import run_graph
+
+    graph = TrainQualityModel(job, runner.hardware.accelerator)
+    was_submitted = run_graph(runner, graph, _create_job_name())
+    if not was_submitted:
+        return None
+    return HeldOutResult.read(job.result_path)
+
+
+def _evaluate_scores(plan: TrainingPlan, result: HeldOutResult) -> dict[int, Evaluation]:
+    """Return the evaluation for the index of each run that has test images."""
+    evaluations = {}
+    for run_index, deferred_evaluation in plan.evaluations.items():
+        row_indices, scores = result.get_run_scores(run_index)
+        evaluations[run_index] = deferred_evaluation.evaluate(QUALITY_NAME, row_indices, scores)
+    return evaluations
+
+
+def _compute_mean(total: float, count: int) -> float:
+    return total / count if count > 0 else math.nan

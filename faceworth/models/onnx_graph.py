@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from faceworth.imaging.alignment import ALIGNED_SIDE
 from faceworth.models import onnx_edits
+from faceworth.models.batch_loop import remove_batch_loop
 from faceworth.models.detectors import CANVAS_SIDE
 from faceworth.models.handlers import load_complete_comparator, load_graph  # noqa: F401
 from faceworth.models.network import OnnxGraph, convert_model_errors  # noqa: F401
@@ -27,6 +28,7 @@ def parse_model(file: str | io.BytesIO, file_name: str) -> onnx.ModelProto:
         model = onnx.load(file, format="protobuf", load_external_data=False)
     except Exception as error:
         raise FaceworthError(f"{file_name} is not an ONNX file: {error}") from None
+    remove_batch_loop(model)
     constant_names = {tensor.name for tensor in model.graph.initializer}
     onnx_edits.filter_in_place(model.graph.input, lambda value: value.name not in constant_names)
     if len(model.graph.input) != 1 or len(onnx_edits.get_input_shape(model)) != 4:

@@ -1,1 +1,1 @@
-"""From labels to training data: crops, the PyTorch dataset, exporters and the on-top model."""
+"""Training on the labels: the quality model, SER-FIQ's on-top model and the PyTorch dataset."""
