@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from faceworth import filesystem
 from faceworth.models.files import hash_file
+from faceworth.models.quality_models import QUALITY_KIND
 from faceworth.schemas.columns import VARIANT_COLUMNS
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import ModelSpec
@@ -131,7 +132,7 @@ def store_model(model: onnx.ModelProto, path: str, backbone_file: str) -> ModelS
     filesystem.write_bytes(path, model.SerializeToString(), private=True)
     path, sha256 = hash_file(path)
     return ModelSpec(
-        "model", "quality", path, sha256, preprocessing=UNIT_RANGE, has_last_layer=False, source_path=backbone_file
+        "model", QUALITY_KIND, path, sha256, preprocessing=UNIT_RANGE, has_last_layer=False, source_path=backbone_file
     )
 
 

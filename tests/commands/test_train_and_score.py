@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections import Counter
 
 import numpy as np
 import onnxruntime
@@ -13,6 +14,7 @@ import faceworth
 from faceworth import FaceworthError
 from faceworth.cli import main
 from faceworth.readers.crops import read_crops
+from faceworth.training.ridge import fit_ridge
 from tests.helpers import SyntheticDataset, get_column, read_rows_by_id
 
 
@@ -37,21 +39,27 @@ def synthetic(tmp_path_factory):
 def test_model_predicts_the_labels_of_other_subjects_and_ranks_loose_photos(
     london, data_directory, real_models, tmp_path
 ):
-    result = faceworth.train(london, model := tmp_path / "quality.onnx", target="label")
+    model = tmp_path / "quality.onnx"
+    result = faceworth.train(london, model, target="label")
     rows = faceworth.FaceDataset(london, "test").rows
-    scores, labels = run_model(model, rows), rows["label"].to_numpy()
+    scores = run_model(model, rows)
+    labels = rows["label"].to_numpy()
     assert scores.shape == (result.test_count,)
     assert result.test_error == pytest.approx(np.abs(scores - labels).mean(), abs=0.01)
     assert result.test_error < 0.6 * result.constant_error
     assert spearmanr(scores, labels).statistic > 0.8
     extremes = np.float32([0, 1, 5])[:, None, None, None] * np.ones((3, 112, 112), np.float32)
-    assert all(0 <= score <= 100 for score in onnxruntime.InferenceSession(model).run(None, {"crops": extremes})[0])
+    (extreme_scores,) = onnxruntime.InferenceSession(model).run(None, {"crops": extremes})
+    assert all(0 <= score <= 100 for score in extreme_scores[:2])
+    assert np.isnan(extreme_scores[2])
 
-    (photos := tmp_path / "photos").mkdir()
+    photos = tmp_path / "photos"
+    photos.mkdir()
     for index, path in enumerate(sorted((data_directory / "data/lfw").glob("*/*_0001.jpg"))[:12]):
         shutil.copy(path, photos / f"{index}.jpg")
         Image.open(path).filter(ImageFilter.GaussianBlur(5)).save(photos / f"{index}-blurred.jpg")
-    run = faceworth.score(photos, out := tmp_path / "out", models={"mine": model}, detector=real_models["detector"])
+    out = tmp_path / "out"
+    run = faceworth.score(photos, out, models={"mine": model}, detector=real_models["detector"])
     assert not run.comparators
     qualities = faceworth.read_labels(out)
     assert qualities["quality_mine"].to_numpy() == pytest.approx(run_model(model, qualities), abs=0.05)
@@ -59,20 +67,33 @@ def test_model_predicts_the_labels_of_other_subjects_and_ranks_loose_photos(
     assert sum(by_id[f"{index}.jpg"] > by_id[f"{index}-blurred.jpg"] for index in range(12)) >= 11
 
 
-def test_training_reads_no_test_image_and_is_deterministic(synthetic, tmp_path, monkeypatch, capsys):
-    splits, fit = [], faceworth.commands.train.fit_quality_model
+def test_training_is_deterministic_and_reads_each_image_once_with_the_test_split_last(
+    synthetic, tmp_path, monkeypatch, capsys
+):
+    read_rows = []
 
-    def record_splits(backbone, *arguments, **keywords):
-        splits.extend({name for rows in split for name in rows["split"].to_pylist()} for split in arguments)
-        return fit(backbone, *arguments, **keywords)
+    def record_rows(rows):
+        read_rows.extend(rows.to_pylist())
+        return read_crops(rows)
 
-    monkeypatch.setattr("faceworth.commands.train.fit_quality_model", record_splits)
-    assert (
-        main(["train", *[str(synthetic.output_directory)] * 2, f"--out={tmp_path}/again.onnx", "--target=label"]) == 0
-    )
-    assert splits == [{"train"}, {"validation"}]
+    def record_fit(sums, penalty):
+        assert {row["split"] for row in read_rows} == {"train", "validation"}
+        return fit_ridge(sums, penalty)
+
+    monkeypatch.setattr("faceworth.training.prediction.read_crops", record_rows)
+    monkeypatch.setattr("faceworth.training.tasks.fit_ridge", record_fit)
+    run = synthetic.output_directory
+    (tmp_path / "link").symlink_to(run)
+    assert main(["train", str(run), f"{tmp_path}/link", f"--out={tmp_path}/again.onnx", "--target=label"]) == 0
     assert (tmp_path / "again.onnx").read_bytes() == synthetic.model.read_bytes()
-    assert f"Trained on {len(faceworth.FaceDataset(synthetic.output_directory, 'train'))} " in capsys.readouterr().out
+    read_counts = Counter(row["sample_id"] for row in read_rows)
+    assert set(read_counts.values()) == {1}
+    assert read_rows[-1]["split"] == "test"
+
+    validation_count = len(faceworth.FaceDataset(run, "validation"))
+    train_count = len(faceworth.FaceDataset(run, "train")) + validation_count
+    assert (synthetic.result.train_count, synthetic.result.validation_count) == (train_count, validation_count)
+    assert f"Trained on {train_count} " in capsys.readouterr().out
 
 
 def test_train_overwrites_only_its_own_models_and_names_a_missing_backbone(synthetic, tmp_path):
@@ -89,9 +110,12 @@ def test_train_overwrites_only_its_own_models_and_names_a_missing_backbone(synth
 
 
 def test_score_equals_label_and_is_accepted_by_evaluate_and_report(synthetic, tmp_path):
-    run, options = synthetic.output_directory, {"detector": "none", "comparators": {"tiny": synthetic.network}}
-    faceworth.score(synthetic.photos, out := tmp_path / "out", models={"mine": synthetic.model}, **options)
-    scored, labelled = read_rows_by_id(out), read_rows_by_id(run)
+    run = synthetic.output_directory
+    out = tmp_path / "out"
+    options = {"detector": "none", "comparators": {"tiny": synthetic.network}}
+    faceworth.score(synthetic.photos, out, models={"mine": synthetic.model}, **options)
+    scored = read_rows_by_id(out)
+    labelled = read_rows_by_id(run)
     assert len(scored) == 150
     for column in ("serfiq_tiny", "embedding_norm_tiny", "sharpness"):
         assert get_column(scored, column) == pytest.approx({name: labelled[name][column] for name in scored}, 1e-4)
@@ -125,24 +149,24 @@ def list_evaluated_splits(evaluation, output_directory):
 def test_evaluate_leaves_out_the_training_subjects_of_a_model_and_of_its_scores(synthetic, tmp_path):
     run = synthetic.output_directory
     evaluation = faceworth.evaluate(run, models={"mine": synthetic.model})
-    assert list_evaluated_splits(evaluation, run) == {"validation", "test"}
-    train_probe_count = faceworth.read_labels(run, "train")["source_sample_id"].null_count * 4 // 5
+    assert list_evaluated_splits(evaluation, run) == {"test"}
+    photos = [row for row in read_rows_by_id(run).values() if row["source_sample_id"] is None]
+    train_probe_count = len([row for row in photos if row["role"] == "probe" and row["split"] != "test"])
     assert evaluation.exclusions["probe", "training_subject"] == train_probe_count
     assert any(f"Left out {train_probe_count} probes" in note and "trained on" in note for note in evaluation.notes)
 
     lines = [f"{path},{index}" for index, path in enumerate(sorted(synthetic.photos.rglob("*.png")))]
     (tmp_path / "photos.csv").write_text("\n".join(["path,quality", *lines]))
     model = shutil.copy(synthetic.model, tmp_path)
-    assert (
-        main(["score", f"{tmp_path}/photos.csv", f"--out={tmp_path}/out", "--detector=none", f"--model=m={model}"]) == 0
-    )
+    arguments = ["score", f"{tmp_path}/photos.csv", f"--out={tmp_path}/out", "--detector=none", f"--model=m={model}"]
+    assert main(arguments) == 0
     (tmp_path / "quality.onnx").unlink()
     stored = faceworth.evaluate(run, {"trained": tmp_path / "out"})
     assert stored.images == evaluation.images
     assert stored.image_qualities["trained"] == pytest.approx(evaluation.image_qualities["mine"], abs=0.05)
 
 
-def test_train_keeps_each_person_in_one_split_across_runs(synthetic, tmp_path, capsys):
+def test_train_leaves_out_the_test_persons_of_other_runs(synthetic, tmp_path, capsys):
     """The second run has the same people under other names, in files with other bytes."""
     for path in synthetic.photos.rglob("*.png"):
         directory = tmp_path / f"others/person-{path.parent.name}"
@@ -150,16 +174,16 @@ def test_train_keeps_each_person_in_one_split_across_runs(synthetic, tmp_path, c
         Image.open(path).point(lambda value: value ^ 1).save(directory / path.name)
     labels = [*read_rows_by_id(synthetic.output_directory).values()]
     labels += synthetic.label(tmp_path / "others", tmp_path / "out").values()
-    held_out = {row["subject"][-3:] for row in labels if row["split"] != "train"}
-    train_rows = [row for row in labels if row["split"] == "train" and row["label"] is not None]
-    expected_count = sum(row["subject"][-3:] not in held_out for row in train_rows)
+    held_out = {row["subject"][-3:] for row in labels if row["split"] == "test"}
+    train_rows = [row for row in labels if row["split"] != "test" and row["label"] is not None]
+    expected_count = len([row for row in train_rows if row["subject"][-3:] not in held_out])
     assert expected_count < len(train_rows)
 
     runs = [str(synthetic.output_directory), str(tmp_path / "out")]
     assert main(["train", *runs, f"--out={tmp_path}/model.onnx", "--target=label", "--device=cpu"]) == 0
     text = capsys.readouterr().out
     assert f"Trained on {expected_count} images" in text
-    left_out_counts = re.findall(r"Left out (\d+) images of \d+ subjects from the train split", text)
+    left_out_counts = re.findall(r"Left out (\d+) images of \d+ subjects", text)
     assert sum(map(int, left_out_counts)) == len(train_rows) - expected_count
     assert "embedding_norm_tiny" in text
 

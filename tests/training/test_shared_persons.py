@@ -6,8 +6,6 @@ from faceworth.storage.run_reader import RunReader, hash_subjects
 from faceworth.training.shared_persons import SUBJECT_HASH_SEED, find_leaking_subjects
 from tests.helpers import SyntheticDataset, read_rows_by_id
 
-SPLIT_ORDER = ["train", "validation", "test"]
-
 
 @pytest.fixture(scope="module")
 def first(tmp_path_factory):
@@ -31,24 +29,21 @@ def list_leaking_subjects(*directories):
     return subjects
 
 
-def read_split_indices(directory):
-    return {row["subject"]: SPLIT_ORDER.index(row["split"]) for row in read_rows_by_id(directory).values()}
+def read_test_subjects(directory):
+    return {row["subject"] for row in read_rows_by_id(directory).values() if row["split"] == "test"}
 
 
-def test_shared_comparator_tells_apart_other_people_with_the_same_names(first, tmp_path):
+def test_shared_comparator_distinguishes_other_people_with_the_same_names(first, tmp_path):
     first.label(first.directory / "others", tmp_path / "out")
-    assert read_split_indices(first.output_directory) != read_split_indices(tmp_path / "out")
+    assert read_test_subjects(first.output_directory) != read_test_subjects(tmp_path / "out")
     assert list_leaking_subjects(first.output_directory, tmp_path / "out") == [set(), set()]
 
 
 def test_equal_names_are_one_person_without_a_shared_comparator(first, tmp_path):
     network = write_network(tmp_path / "other.onnx", seed=1)
     first.label(first.directory / "others", tmp_path / "out", comparators={"tiny": network})
-    left = read_split_indices(first.output_directory)
-    right = read_split_indices(tmp_path / "out")
-    expected = [
-        {name for name in left if left[name] < right[name]},
-        {name for name in left if right[name] < left[name]},
-    ]
+    left = read_test_subjects(first.output_directory)
+    right = read_test_subjects(tmp_path / "out")
+    expected = [right - left, left - right]
     assert any(expected)
     assert list_leaking_subjects(first.output_directory, tmp_path / "out") == expected
