@@ -4,6 +4,7 @@ import io
 
 import pyarrow as pa
 from PIL import Image
+from tqdm import tqdm
 
 from faceworth.filesystem.prefetch import prefetch
 from faceworth.inference.hardware import get_cpu_count
@@ -23,7 +24,9 @@ def read_thumbnails(photos: pa.Table) -> list[bytes | None]:
         index, file = indexed_file
         return _encode_thumbnail(photos.slice(index, 1), file)
 
-    return list(prefetch(encode_row, enumerate(files), get_cpu_count()))
+    thumbnails = prefetch(encode_row, enumerate(files), get_cpu_count())
+    # With `disable=None`, the bar appears only on a terminal.
+    return list(tqdm(thumbnails, "Reading faces", len(photos), leave=False, unit=" faces", disable=None))
 
 
 def _encode_thumbnail(photo: pa.Table, file: bytes | str | int) -> bytes | None:
