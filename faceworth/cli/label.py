@@ -1,8 +1,7 @@
 """The command line of `faceworth label`."""
 
-import shlex
 from argparse import ArgumentParser
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, get_args
 
 from faceworth.cli import formatting
@@ -66,22 +65,3 @@ def run_command(
         return
     run = run_job(options, beam_options, show_progress=True)
     print(formatting.format_summary(run) if run else formatting.UNSUBMITTED_JOB_MESSAGE)
-
-
-def format_label_command(keywords: Mapping[str, Any]) -> str:
-    """Return the `faceworth label` command line for those of `keywords` that it has options for."""
-    parser = ArgumentParser()
-    add_arguments(parser)
-    arguments = ["faceworth", "label", *keywords["inputs"]]
-    for action in parser._actions:
-        value = keywords.get(action.dest)
-        if not action.option_strings or value is None:
-            continue
-        items = value if isinstance(value, list) else [value]
-        for item in items:
-            arguments.append(action.option_strings[0])
-            if action.nargs != 0:
-                arguments.append(str(item))
-    if "beam_options" in keywords:
-        arguments += ["--", *keywords["beam_options"]]
-    return shlex.join(arguments)

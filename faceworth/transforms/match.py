@@ -10,7 +10,7 @@ import pyarrow as pa
 from apache_beam.pvalue import AsList
 
 from faceworth.filesystem.prefetch import prefetch
-from faceworth.inference.hardware import select_gpus
+from faceworth.inference.hardware import get_cpu_count, select_gpus
 from faceworth.planning.subject_checks import validate_duplicate_subjects
 from faceworth.schemas.job import Job
 from faceworth.schemas.stages import MatchedRun, ResolvedRun
@@ -22,9 +22,10 @@ from faceworth.storage.gallery import GalleryTable, ShardKind
 from faceworth.storage.progress import Stage
 from faceworth.storage.work_directory import WorkFile
 from faceworth.transforms.fan_out import DataclassTransform, MapTasks
-from faceworth.transforms.range_tasks import RangeFiles, RangeFn
+from faceworth.transforms.range_tasks import BLAS_LIMIT, RangeFiles, RangeFn
 
 _QUERIES_PER_TILE = 16384  # About as many embeddings as a partition has
+_QUERIES_PER_THREAD = 1024  # Enough to make the conversion of the targets to float32 negligible
 _MIN_GPU_SUBJECTS = 20_000  # A CPU searches fewer in less time than torch needs to start.
 
 
@@ -67,7 +68,7 @@ class SearchTileFn(RangeFn):
 
     def process(self, tile: Tile, run: ResolvedRun) -> Iterator[np.ndarray]:
         """Search all subjects for the tile's centroids and outliers, and write the outliers' matches."""
-        with self.track_task(run, tile.image_count):
+        with self.track_task(run, tile.image_count), BLAS_LIMIT.apply():
             duplicate_keys = _search_tile(tile, run.job, self.open_files(run))
         yield duplicate_keys
 
@@ -121,13 +122,31 @@ def _write_matches(files: RangeFiles, matches: pa.Table, outliers_by_range: dict
 
 def _select_finder(job: Job, subject_count: int) -> CandidateFinder:
     if subject_count < _MIN_GPU_SUBJECTS:
-        return find_candidates
+        return find_candidates_in_threads
     gpus = select_gpus(job.options.device)
     if not gpus:
-        return find_candidates
+        return find_candidates_in_threads
     from faceworth.inference.gpu.sketch_search import find_candidates_on_device  # Imports torch
 
     return partial(find_candidates_on_device, gpus[0])
+
+
+def find_candidates_in_threads(
+    queries: np.ndarray, targets: np.ndarray, thresholds: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Run `find_candidates` on parts of the queries in parallel.
+
+    BLAS's own threads would synchronise after each small product, which is several times slower on a busy machine.
+    """
+
+    def search_part(start: int) -> np.ndarray:
+        part = slice(start, start + _QUERIES_PER_THREAD)
+        query_indices, target_indices = find_candidates(queries[part], targets, thresholds[part])
+        return np.stack([start + query_indices, target_indices])
+
+    parts = prefetch(search_part, range(0, len(queries), _QUERIES_PER_THREAD), get_cpu_count())
+    query_indices, target_indices = np.hstack([np.zeros((2, 0), np.int64), *parts])
+    return query_indices, target_indices
 
 
 def write_people(run: ResolvedRun, duplicates: Iterable[np.ndarray]) -> MatchedRun:

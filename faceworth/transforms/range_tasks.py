@@ -17,7 +17,7 @@ from faceworth.storage.subject_ranges import SubjectRanges
 from faceworth.storage.work_directory import WorkFile, open_work_directory
 from faceworth.transforms.fan_out import TaskFn
 
-_BLAS_LIMIT = SharedBlasLimit()
+BLAS_LIMIT = SharedBlasLimit()
 
 
 class RangeFiles:
@@ -68,5 +68,5 @@ class RangeFn(TaskFn):
     @contextmanager
     def track_range(self, run: StageResult, partition: Partition) -> Iterator[RangeFiles]:
         """Track a task whose products are small, so that BLAS's threads would only spin against the other tasks."""
-        with self.track_task(run, partition.row_count), _BLAS_LIMIT.apply():
+        with self.track_task(run, partition.row_count), BLAS_LIMIT.apply():
             yield self.open_files(run)
