@@ -38,10 +38,10 @@ _MIN_STD = 1  # Grey levels. A uniform crop has no contrast to restore.
 
 @dataclass(frozen=True)
 class EmbeddedSample:
-    """The subject of each of some crops, two or more for each subject, and their embeddings under any convention."""
+    """Some crops, two or more of each subject."""
 
-    subjects: np.ndarray
-    embed: Callable[[Preprocessing], np.ndarray]
+    subjects: np.ndarray  # Of each crop
+    embed: Callable[[Preprocessing], np.ndarray]  # Returns the crops' embeddings under a convention
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,10 @@ def normalize_exposure(crops: np.ndarray) -> np.ndarray:
     """
     faces = crops[_FACE_REGION]
     mean = faces.mean(axis=(1, 2, 3), keepdims=True)
-    std = np.maximum(faces.std(axis=(1, 2), keepdims=True).mean(axis=3, keepdims=True), _MIN_STD)
-    return np.clip((crops - mean) / std * _TYPICAL_STD + _TYPICAL_MEAN, 0, 255).astype(np.float32)
+    channel_stds = faces.std(axis=(1, 2), keepdims=True)
+    std = np.maximum(channel_stds.mean(axis=3, keepdims=True), _MIN_STD)
+    normalized_crops = (crops - mean) / std * _TYPICAL_STD + _TYPICAL_MEAN
+    return np.clip(normalized_crops, 0, 255).astype(np.float32)
 
 
 def preprocess_crops(crops: np.ndarray, convention: Preprocessing) -> np.ndarray:
@@ -86,8 +88,10 @@ def embed_sample(network: Network, crops: np.ndarray, subjects: np.ndarray) -> E
     """Return aligned `crops` as a sample that runs `network`, from `load_unscaled_network`, on demand."""
 
     def embed(convention: Preprocessing) -> np.ndarray:
-        resized_crops = np.stack([cv2.resize(crop, (network.side, network.side)) for crop in normalize_exposure(crops)])
-        return network.run(preprocess_crops(resized_crops, convention))[0]
+        size = (network.side, network.side)
+        resized_crops = np.stack([cv2.resize(crop, size) for crop in normalize_exposure(crops)])
+        (embeddings,) = network.run(preprocess_crops(resized_crops, convention))
+        return embeddings
 
     return EmbeddedSample(subjects, embed)
 
@@ -103,12 +107,15 @@ def find_better_convention(
         load_sample: Receives indices of those images, and returns the usable ones among them.
     """
     if len(np.unique(subjects)) > _PILOT_SUBJECTS:
-        pilot = _compare_conventions(assumed, load_sample(_select_pilot_indices(subjects)))
-        if pilot and _rules_out_alternatives(pilot):
+        pilot_sample = load_sample(_select_pilot_indices(subjects))
+        pilot = _compare_conventions(assumed, pilot_sample)
+        if pilot is not None and _rules_out_alternatives(pilot):
             return None
     sample = load_sample(np.arange(len(subjects)))
     comparison = _compare_conventions(assumed, sample)
-    if comparison and is_clearly_better(comparison.alternative_margins, comparison.margins, len(sample.subjects)):
+    if comparison is None:
+        return None
+    if is_clearly_better(comparison.alternative_margins, comparison.margins, len(sample.subjects)):
         return comparison
     return None
 
@@ -116,7 +123,8 @@ def find_better_convention(
 def is_clearly_better(margins: np.ndarray, baseline_margins: np.ndarray, image_count: int) -> bool:
     """Return whether `margins` exceed `baseline_margins` by more than chance. Both have one value for each subject."""
     gains = margins - baseline_margins
-    min_relative_gain = _MIN_RELATIVE_GAIN * max(_RELIABLE_IMAGE_COUNT / image_count, 1) ** 2
+    small_sample_factor = max(_RELIABLE_IMAGE_COUNT / image_count, 1) ** 2
+    min_relative_gain = _MIN_RELATIVE_GAIN * small_sample_factor
     min_gain = max(min_relative_gain * baseline_margins.mean(), _MIN_T_STATISTIC * _compute_standard_error(gains))
     return bool(gains.mean() > min_gain and margins.mean() > _MIN_MARGIN)
 
@@ -146,13 +154,16 @@ def _compare_conventions(assumed: Preprocessing, sample: EmbeddedSample) -> Comp
         return max(conventions, key=lambda convention: get_margins(convention).mean())
 
     candidates = [assumed, Preprocessing(), UNIT_RANGE, RAW_PIXELS, IMAGENET]
-    candidates.append(replace(select_best(candidates), channels="bgr"))
+    best_range = select_best(candidates)
+    candidates.append(replace(best_range, channels="bgr"))
     alternative = select_best([convention for convention in candidates if convention != assumed])
     return Comparison(get_margins(assumed), alternative, get_margins(alternative))
 
 
 def _compute_margins(embeddings: np.ndarray, subjects: np.ndarray) -> np.ndarray:
-    embeddings = l2_normalize(np.nan_to_num(embeddings.astype(np.float64)))
+    """Return each subject's mean mated score minus its mean non-mated score."""
+    finite_embeddings = np.nan_to_num(embeddings.astype(np.float64))  # A wrong convention can overflow the network.
+    embeddings = l2_normalize(finite_embeddings).astype(np.float64)
     scores = embeddings @ embeddings.T
     is_same_subject = subjects[:, None] == subjects
     is_mated = is_same_subject & ~np.eye(len(subjects), dtype=bool)

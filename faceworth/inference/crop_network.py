@@ -15,7 +15,7 @@ from faceworth.schemas.options import Device
 
 type CropNetwork = Callable[[np.ndarray], list[np.ndarray]]  # uint8 (rows, side, side, 3) -> outputs (rows, values)
 
-_GPU_BATCH_SIZE = 64
+_GPU_BATCH_SIZE = 64  # The callers pass that many crops at once.
 
 
 def load_crop_network(spec: ModelSpec, device: Device) -> CropNetwork:
@@ -49,7 +49,8 @@ def _load_gpu_network(spec: ModelSpec, gpu: str) -> CropNetwork:
 
     def run_network(crops: np.ndarray) -> list[np.ndarray]:
         try:
-            return [output.cpu().numpy() for output in network.run(torch.tensor(crops, device=gpu))]
+            outputs = network.run(torch.tensor(crops, device=gpu))
+            return [output.cpu().numpy() for output in outputs]
         except RuntimeError as error:
             raise create_error(error) from None
 

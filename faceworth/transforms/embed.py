@@ -4,10 +4,8 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
-from operator import add
+from functools import partial
 from typing import TYPE_CHECKING
 
 import apache_beam as beam
@@ -21,7 +19,7 @@ from faceworth.filesystem.prefetch import prefetch
 from faceworth.planning.removal_check import validate_removals
 from faceworth.planning.usability_checks import exceeds_failure_limit
 from faceworth.schemas.errors import CorruptFileError, FaceworthError
-from faceworth.schemas.job import FACE_TABLE, Block, Partition
+from faceworth.schemas.job import Block, Partition
 from faceworth.schemas.stages import BlockResult, EmbeddedRun, Plan, StoredRun
 from faceworth.storage.embedding_store import find_unmeasured_faces, open_embedding_store
 from faceworth.storage.progress import Stage
@@ -53,23 +51,27 @@ class EmbedFaces(DataclassTransform):
     shared_worker: Shared = field(default_factory=Shared)
 
     def expand(self, plans: beam.PCollection[Plan]) -> beam.PCollection[EmbeddedRun]:
-        shared_worker = self.shared_worker
+        """Embed each image's primary face, and then the other faces of the group photos that need it."""
         return (
             plans
-            | EmbedBlocks(self.accelerator, shared_worker)
+            | EmbedBlocks(self.accelerator, self.shared_worker)
             | GroupBySubject()
-            | ReselectFaces(self.accelerator, shared_worker)
+            | ReselectFaces(self.accelerator, self.shared_worker)
         )
 
 
 @dataclass(eq=False)
 class EmbedBlocks(DataclassTransform):
-    """Plan -> StoredRun. Verifies the stored blocks, and embeds the primary faces of the pending and invalid ones."""
+    """Run the models on each image's primary face, and store the results.
+
+    Input: one Plan. Output: one StoredRun. The arguments are those of `EmbedFaces`.
+    """
 
     accelerator: str | None = None
     shared_worker: Shared = field(default_factory=Shared)
 
     def expand(self, plans: beam.PCollection[Plan]) -> beam.PCollection[StoredRun]:
+        """Verify the stored blocks, and embed the pending and the invalid ones."""
         stored_total = (
             plans
             | "VerifyBlocks" >> MapTasks(list_stored_partitions, VerifyBlocksFn())
@@ -86,11 +88,13 @@ class EmbedBlocks(DataclassTransform):
 
 
 def add_invalid_blocks(plan: Plan, stored: BlockResult) -> Plan:
+    """Return `plan` with the stored blocks that failed their verification as pending blocks."""
     image_count = plan.pending_image_count + sum(block.row_count for block in stored.invalid_blocks)
     return replace(plan, pending_blocks=plan.pending_blocks + stored.invalid_blocks, pending_image_count=image_count)
 
 
 def list_pending_blocks(plan: Plan) -> Iterable[Block]:
+    """Return the blocks to embed."""
     return plan.pending_blocks
 
 
@@ -104,13 +108,31 @@ def list_stored_partitions(plan: Plan) -> Iterator[Partition]:
 
 
 def validate_embeddings(plan: Plan, stored: BlockResult, new: BlockResult) -> StoredRun:
+    """Return the stage's result. Raises FaceworthError if too many images are unreadable or have no face."""
     total = stored + new
+    _validate_lost_images(plan, total)
+    _validate_failure_rate(plan, total)
+    dimensions = {name: _read_dimension(plan, name) for name in plan.job.comparator_names}
+    return StoredRun(plan, dimensions)
+
+
+def _validate_lost_images(plan: Plan, total: BlockResult) -> None:
+    """Count an image that has become unreadable as removed from the earlier run, and check the removals again."""
     lost_status = "unreadable" if plan.job.has_images else "no_face"
-    if plan.removal_allowance is not None and total.status_counts[lost_status] > plan.removal_allowance:
-        tables = (open_embedding_store(plan).read_partition_faces(p, ["key", "status"]) for p in plan.partitions)
-        validate_removals(
-            plan.job, (np.asarray(t["key"].filter(pc.not_equal(t["status"], lost_status))) for t in tables)
-        )
+    if plan.removal_allowance is None or total.status_counts[lost_status] <= plan.removal_allowance:
+        return
+    store = open_embedding_store(plan)
+
+    def read_present_keys() -> Iterator[np.ndarray]:
+        for partition in plan.partitions:
+            faces = store.read_partition_faces(partition, ["key", "status"])
+            is_present = pc.not_equal(faces["status"], lost_status)
+            yield np.asarray(faces["key"].filter(is_present))
+
+    validate_removals(plan.job, read_present_keys())
+
+
+def _validate_failure_rate(plan: Plan, total: BlockResult) -> None:
     image_count = total.status_counts.total()
     failure_count = image_count - total.status_counts["ok"]
     if exceeds_failure_limit(plan.job, failure_count, image_count):
@@ -119,16 +141,21 @@ def validate_embeddings(plan: Plan, stored: BlockResult, new: BlockResult) -> St
             f"{failure_count:,} of {image_count:,} images are unreadable or have no face, so nothing was published. "
             f"The most frequent cause ({cause_count:,} images): {cause}"
         )
+
+
+def _read_dimension(plan: Plan, comparator_name: str) -> int:
+    """Return the dimension of the comparator's first stored embedding."""
     store = open_embedding_store(plan)
-    dimensions = {}
-    for name in plan.job.comparator_names:
-        blocks = (block for partition in plan.partitions for block in partition.blocks)
-        dimensions[name] = next(filter(None, (store.read_embeddings(name, b.name)[0].shape[1] for b in blocks)))
-    return StoredRun(plan, dimensions)
+    for partition in plan.partitions:
+        for block in partition.blocks:
+            embeddings, _ = store.read_embeddings(comparator_name, block.name)
+            if embeddings.shape[1] > 0:
+                return embeddings.shape[1]
+    raise FaceworthError(f"no image has an embedding from {comparator_name}")
 
 
 def _count_images(result: BlockResult, has_images: bool = True) -> None:
-    """Scoring counts the images with a face, because it may change their status."""
+    """Add `result` to the metrics. A later stage counts the images with a face, because it may change their status."""
     metrics.count_statuses({status: count for status, count in result.status_counts.items() if status != "ok"})
     cache_hit_count = result.status_counts.total() - result.embedded_count if has_images else 0
     metrics.count_embeddings(embedded_count=result.embedded_count, cache_hit_count=cache_hit_count)
@@ -138,24 +165,29 @@ class VerifyBlocksFn(beam.DoFn):
     """Partition -> the BlockResult of its blocks, which were stored before this stage."""
 
     def process(self, partition: Partition, plan: Plan) -> Iterator[BlockResult]:
-        results = prefetch(partial(_verify_block, plan), partition.blocks, open_embedding_store(plan).io_concurrency)
-        result = reduce(add, results)
+        """Read every shard of the partition's blocks, and yield their merged result."""
+        thread_count = open_embedding_store(plan).io_concurrency
+        block_results = prefetch(partial(_verify_block, plan), partition.blocks, thread_count)
+        result = sum(block_results, BlockResult())
         _count_images(result, plan.job.has_images)
         yield result
 
 
 def _verify_block(plan: Plan, block: Block) -> BlockResult:
-    """A block is invalid if a shard is corrupt, or if it is of format 1 and lacks the newer measures."""
+    """Return the block's counts, or list it as invalid if a shard is corrupt or lacks the measures after format 1."""
     store = open_embedding_store(plan)
     if not plan.job.has_images:  # Its import has verified it.
         return BlockResult.from_faces(store.read_faces(block.name, ["status", "error"]))
-    with suppress(CorruptFileError):
+    invalid_result = BlockResult(invalid_blocks=(block,))
+    try:
         faces = store.read_faces(block.name)
-        if not find_unmeasured_faces(faces).any() and all(
-            store.has_intact_shard(name, block.name) for name in store.table_names if name != FACE_TABLE
-        ):
-            return BlockResult.from_faces(faces)
-    return BlockResult(invalid_blocks=(block,))
+    except CorruptFileError:
+        return invalid_result
+    if find_unmeasured_faces(faces).any():
+        return invalid_result
+    if not all(store.has_intact_shard(spec.name, block.name) for spec in plan.job.models.crop_models):
+        return invalid_result
+    return BlockResult.from_faces(faces)
 
 
 class EmbedBlocksFn(beam.DoFn):
@@ -169,24 +201,33 @@ class EmbedBlocksFn(beam.DoFn):
         self._shared_worker = shared_worker
 
     def setup(self) -> None:
+        """Retain the process's EmbeddingWorker."""
         self._worker: EmbeddingWorker = self._shared_worker.acquire(EmbeddingWorker)
         self._pending: deque[Future[tuple[BlockResult, float]]] = deque()
         self._worker.retain()
 
     def process(self, block: Block, plan: Plan) -> Iterator[BlockResult]:
-        self._pending.append(self._worker.submit_task(plan, partial(_time_block, block, plan.pending_image_count)))
+        """Submit `block`, and yield the results of earlier blocks. It waits only if too many are pending."""
+        task = partial(_time_block, block, plan.pending_image_count)
+        self._pending.append(self._worker.submit_task(plan, task))
         yield from self._collect_blocks(self._worker.max_pending_blocks)
 
     def finish_bundle(self) -> Iterator[WindowedValue]:
-        yield from map(GlobalWindows.windowed_value, self._collect_blocks(0))
+        """Wait for all pending blocks, and yield their results."""
+        for result in self._collect_blocks(max_pending=0):
+            yield GlobalWindows.windowed_value(result)
 
     def teardown(self) -> None:
+        """Cancel the blocks that have not started, and release the worker."""
         for future in self._pending:
             future.cancel()
         self._worker.release()
 
     def _collect_blocks(self, max_pending: int) -> Iterator[BlockResult]:
-        while self._pending and (len(self._pending) > max_pending or self._pending[0].done()):
+        """Yield the oldest blocks' results while they are done, or while more than `max_pending` blocks are pending."""
+        while self._pending:
+            if len(self._pending) <= max_pending and not self._pending[0].done():
+                return
             result, seconds = self._pending.popleft().result()
             metrics.record_latency(Stage.EMBEDDING, seconds)
             _count_images(result)
@@ -194,5 +235,7 @@ class EmbedBlocksFn(beam.DoFn):
 
 
 def _time_block(block: Block, total_count: int, embedder: "BlockEmbedder") -> tuple[BlockResult, float]:
+    """Embed `block`, and return its result and the seconds that it took."""
     start_time = time.perf_counter()
-    return embedder.embed_block(block, total_count), time.perf_counter() - start_time
+    result = embedder.embed_block(block, total_count)
+    return result, time.perf_counter() - start_time

@@ -12,6 +12,10 @@ from faceworth.schemas.stages import Plan
 if TYPE_CHECKING:
     from faceworth.transforms.embed_block import BlockEmbedder
 
+# A block has about four chunks, so half as many blocks as buffers keep every buffer in use.
+_BUFFERS_PER_PENDING_BLOCK = 2
+_BLOCKS_IN_STORAGE_IO = 2  # These are being read or written, and use no buffer.
+
 _logger = logging.getLogger(__name__)
 
 
@@ -26,17 +30,20 @@ class EmbeddingWorker:
         self.max_pending_blocks = 0
 
     def retain(self) -> None:
+        """Keep the models loaded until the matching call of `release`."""
         with self._lock:
             self._reference_count += 1
 
     def release(self) -> None:
+        """Undo one `retain`. The last call frees the models and stops the threads."""
         with self._lock:
             self._reference_count -= 1
-            if not self._reference_count:
+            if self._reference_count == 0:
                 self._embedder = None
                 self._resources.close()
 
     def submit_task[T](self, plan: Plan, task: Callable[["BlockEmbedder"], T]) -> Future[T]:
+        """Run `task` in one of the worker's threads. The first call loads the models of `plan`."""
         with self._lock:
             if self._embedder is None:
                 self._embedder = self._start_embedder(plan)
@@ -48,8 +55,7 @@ class EmbeddingWorker:
         with ExitStack() as resources:
             resources.callback(_logger.info, "released the models")
             embedder = BlockEmbedder(plan, resources)
-            # A block has about four chunks, and some blocks are being read or stored instead.
-            self.max_pending_blocks = 2 + embedder.buffer_count // 2
+            self.max_pending_blocks = _BLOCKS_IN_STORAGE_IO + embedder.buffer_count // _BUFFERS_PER_PENDING_BLOCK
             self._pool = ThreadPoolExecutor(self.max_pending_blocks, "faceworth-blocks")
             resources.callback(self._pool.shutdown, wait=False, cancel_futures=True)
             self._resources = resources.pop_all()

@@ -10,8 +10,10 @@ def get_max_blas_threads():
 
 
 def test_limit_ends_with_the_last_user_whichever_thread_that_is():
-    expected, limit = get_max_blas_threads(), SharedBlasLimit()
-    first, second = limit.apply(), limit.apply()
+    expected = get_max_blas_threads()
+    limit = SharedBlasLimit()
+    first = limit.apply()
+    second = limit.apply()
     with ThreadPoolExecutor(1) as other_thread:
         first.__enter__()
         other_thread.submit(second.__enter__).result()

@@ -23,10 +23,8 @@ def reject_model(*_):
 
 
 def test_fallback_runs_a_detector_that_declares_one_size(data_directory, monkeypatch):
-    spec, canvases = (
-        create_spec(data_directory / "models/scrfd_2.5g_kps.onnx", "scrfd"),
-        load_known_crops(data_directory, 256)[:2],
-    )
+    spec = create_spec(data_directory / "models/scrfd_2.5g_kps.onnx", "scrfd")
+    canvases = load_known_crops(data_directory, 256)[:2]
     expected = load_cpu_network(spec, "float32", 256).run(canvases)
     monkeypatch.setattr(cpu_loading, "load_openvino_network", reject_model)
     for actual_output, expected_output in zip(
@@ -88,7 +86,8 @@ def test_worker_without_bfloat16_reports_float32(dataset, monkeypatch):
 
 
 def test_network_is_compiled_once(dataset, monkeypatch):
-    spec, crops = create_spec(dataset.network), np.random.default_rng(0).integers(0, 256, (11, 16, 16, 3), np.uint8)
+    spec = create_spec(dataset.network)
+    crops = np.random.default_rng(0).integers(0, 256, (11, 16, 16, 3), np.uint8)
     expected = load_cpu_network(spec, "float32").run(crops)
     monkeypatch.setattr(openvino_network, "_build_model", None)
     np.testing.assert_array_equal(load_cpu_network(spec, "float32").run(crops), expected)
@@ -126,8 +125,7 @@ def test_unwritable_cache_is_skipped(tmp_path, monkeypatch):
 def test_signal_is_handled_after_another_thread_frees_a_network(dataset):
     script = """
 import gc, signal, sys, threading
-from faceworth.inference.cpu_loading import load_cpu_detector, load_cpu_network
-from faceworth.models.handlers import load_graph
+from faceworth.inference.cpu_loading import load_cpu_network
 from faceworth.models.onnxruntime_network import load_onnxruntime_network
 from faceworth.schemas.job import ModelSpec
 networks = [load_cpu_network(ModelSpec("x", "onnx", *sys.argv[1:]), "float32")]

@@ -32,12 +32,17 @@ def embed_paths(paths, comparator, detector=NO_DETECTOR):
 
 
 def test_large_images_are_decoded_within_the_memory_budget(tmp_path, monkeypatch):
-    paths, spec = [tmp_path / f"{index}.tif" for index in range(12)], create_spec(write_network(tmp_path / "x.onnx"))
+    paths = [tmp_path / f"{index}.tif" for index in range(12)]
+    spec = create_spec(write_network(tmp_path / "x.onnx"))
     for index, path in enumerate(paths):
-        pixels = np.random.default_rng(index).integers(0, 256, (100, 100, 3), np.uint8) * (index % 3 > 0)
-        Image.fromarray(pixels).save(path, compression=None if index % 3 else "tiff_lzw")
+        if index % 3 == 0:  # A small file with a large image
+            Image.new("RGB", (100, 100)).save(path, compression="tiff_lzw")
+        else:
+            Image.fromarray(np.random.default_rng(index).integers(0, 256, (100, 100, 3), np.uint8)).save(path)
     expected = embed_paths(paths, spec)
-    decode, active_threads, peaks = EncodedImage.decode, set(), []
+    decode = EncodedImage.decode
+    active_threads = set()
+    peaks = []
 
     def decode_slowly(image, *arguments):
         active_threads.add(threading.get_ident())
@@ -65,13 +70,20 @@ def test_large_images_are_decoded_within_the_memory_budget(tmp_path, monkeypatch
 
 def test_embedded_crop_is_the_one_that_the_stored_face_gives(data_directory, real_models, tmp_path, monkeypatch):
     """Through the preview, a finer region, a refinement, and the larger canvases."""
-    photo, crops = Image.open(next((data_directory / "data/lfw").rglob("*.jpg"))), []
+    photo = Image.open(next((data_directory / "data/lfw").rglob("*.jpg")))
+    crops = []
     embed_crops = NeuralComparator.embed_crops
-    monkeypatch.setattr(NeuralComparator, "embed_crops", lambda self, x: crops.extend(x) or embed_crops(self, x))
+
+    def record_crops(comparator, new_crops):
+        crops.extend(new_crops)
+        return embed_crops(comparator, new_crops)
+
+    monkeypatch.setattr(NeuralComparator, "embed_crops", record_crops)
     for side, photo_side in ((250, 250), (1100, 1000), (2100, 900), (900, 250), (2400, 150)):
         canvas = Image.new("RGB", (side, side), "grey")
         canvas.paste(photo.resize((photo_side, photo_side)), ((side - photo_side) // 2,) * 2)
-        canvas.save(path := tmp_path / f"{side}.jpg")
+        path = tmp_path / f"{side}.jpg"
+        canvas.save(path)
         detector = create_spec(real_models["detector"], "scrfd")
         (face,) = embed_paths([path], create_spec(real_models["comparators"]["arcface"]), detector).results.faces
         assert np.abs(face[:4] - side / 2).max() < photo_side / 2
@@ -89,8 +101,9 @@ def kill_process(*_):
 
 
 def test_dead_decoding_process_is_an_error():
+    loader = ImageLoader(kill_process, has_detector=False)
     with ExitStack() as resources, pytest.raises(FaceworthError, match="decoding process died"):
-        (buffer,) = decode_buffers.start_decoding_processes(loader := ImageLoader(kill_process, False), 1, 1, resources)
+        (buffer,) = decode_buffers.start_decoding_processes(loader, 1, 1, resources)
         buffer.load_images(loader, [ImageTask("x")], 1)
 
 
@@ -99,7 +112,8 @@ def test_decoding_processes_end_with_a_killed_parent():
 from contextlib import ExitStack
 from faceworth.readers.images import read_images
 from faceworth.inference import decode_buffers
-loader, resources = decode_buffers.ImageLoader(read_images, False), ExitStack()
+loader = decode_buffers.ImageLoader(read_images, False)
+resources = ExitStack()
 decode_buffers.start_decoding_processes(loader, 1, 1, resources)[0].load_images(loader, [], 1)
 print(flush=True)
 input()

@@ -47,7 +47,8 @@ def test_int8_on_a_gpu_is_an_error(torch_cpu_as_gpu):
 
 def test_check_faces_are_deterministic_and_not_calibration_faces():
     spec = ModelSpec("x", "onnx")
-    (crops, subjects), calibration_crops = crop_check_faces(spec, 32), crop_calibration_faces(spec, 32)
+    crops, subjects = crop_check_faces(spec, 32)
+    calibration_crops = crop_calibration_faces(spec, 32)
     np.testing.assert_array_equal(crop_check_faces(spec, 32)[0], crops)
     distinct_crops = {crop.tobytes() for crop in (*crops, *calibration_crops)}
     assert len(distinct_crops) == len(crops) + len(calibration_crops)
@@ -55,9 +56,11 @@ def test_check_faces_are_deterministic_and_not_calibration_faces():
 
 
 def test_quantised_facenet_is_close_to_float32(data_directory, real_models):
-    spec, crops = create_spec(real_models["comparators"]["facenet"]), load_known_crops(data_directory, 160)
+    spec = create_spec(real_models["comparators"]["facenet"])
+    crops = load_known_crops(data_directory, 160)
     quantized = load_cpu_network(spec, "int8")
-    (actual,), (expected,) = quantized.run(crops), load_cpu_network(spec, "float32").run(crops)
+    (actual,) = quantized.run(crops)
+    (expected,) = load_cpu_network(spec, "float32").run(crops)
     assert quantized.runtime.precision == "int8"
     assert 1e-3 < np.linalg.norm(actual - expected) / np.linalg.norm(expected) < 0.05
     np.testing.assert_array_equal(quantized.run(crops[3:])[0], actual[3:])

@@ -27,7 +27,8 @@ CROPS = np.random.default_rng(0).integers(0, 256, (5, 16, 16, 3), np.uint8)
 class Export(nn.Module):
     def __init__(self, network, function):
         super().__init__()
-        self.network, self.function = network, function
+        self.network = network
+        self.function = function
 
     def forward(self, images):
         return self.function(self.network, images)
@@ -36,7 +37,8 @@ class Export(nn.Module):
 def randomize_batch_norms(network):
     for layer in network.modules():
         if hasattr(layer, "running_var"):
-            layer.running_var.uniform_(0.5, 2), layer.running_mean.normal_(0, 0.1)
+            layer.running_var.uniform_(0.5, 2)
+            layer.running_mean.normal_(0, 0.1)
     return network.eval().requires_grad_(False)
 
 
@@ -49,15 +51,16 @@ def network():
 
 
 def return_norm_too(network, images):
-    norm = (embeddings := network(images)).norm(2, 1, True)
+    embeddings = network(images)
+    norm = embeddings.norm(dim=1, keepdim=True)
     return norm, embeddings / norm
 
 
 def attend_in_fixed_batch(network, images):
     tokens = network[:2](images).reshape(4, 2, 64)  # Two images, with two heads each
-    return network[2:](
-        (torch.softmax(tokens @ tokens.transpose(1, 2), -1) * 0 + torch.eye(2)).matmul(tokens).reshape(2, 256)
-    )
+    attention = torch.softmax(tokens @ tokens.transpose(1, 2), -1)
+    identity = attention * 0 + torch.eye(2)  # The graph attends, and the embeddings stay those of `network`.
+    return network[2:](identity.matmul(tokens).reshape(2, 256))
 
 
 # The exported function, the shape of its example, and the options of the run
@@ -109,15 +112,17 @@ def test_export_gives_torchs_embeddings_and_its_last_layer(dataset, network, nam
 
 @pytest.mark.parametrize("form", ["float16", "int8", "external data", "MXNet", "torch's default"])
 def test_storage_form_gives_torchs_embeddings(dataset, network, form):
-    model = onnx.load(path := export_network(network, dataset.network, opset_version=8 if form == "MXNet" else 13))
+    path = export_network(network, dataset.network, opset_version=8 if form == "MXNet" else 13)
+    model = onnx.load(path)
     for tensor in model.graph.initializer:
         values = numpy_helper.to_array(tensor)
-        if form == "float16" or (form == "MXNet" and values.shape == (4, 1, 1)):
-            tensor.CopyFrom(
-                numpy_helper.from_array(values.astype(np.float16) if form == "float16" else values.ravel(), tensor.name)
-            )
-    for value in (*model.graph.input, *model.graph.output) if form == "float16" else ():
-        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+        if form == "float16":
+            tensor.CopyFrom(numpy_helper.from_array(values.astype(np.float16), tensor.name))
+        elif form == "MXNet" and values.shape == (4, 1, 1):
+            tensor.CopyFrom(numpy_helper.from_array(values.ravel(), tensor.name))
+    if form == "float16":
+        for value in (*model.graph.input, *model.graph.output):
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
     onnx.save(model, path, save_as_external_data=form == "external data", location="weights.data")
     if form == "int8":
         quantize_dynamic(path, path)
@@ -160,20 +165,20 @@ class Unit(nn.Module):
             nn.BatchNorm2d(outputs),
         ]
         has_projection = inputs != outputs if is_adaface else stride > 1
-        self.skip = [
-            nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
-            if has_projection
-            else nn.MaxPool2d(1, stride)
-        ]
-        self.add_module("shortcut_layer" if is_adaface else "downsample", self.skip[0])
-        names = ["bn1", "conv1", "bn2", "prelu", "conv2", "bn3"]
-        for name, layer in (
-            [("res_layer", nn.Sequential(*self.branch))] if is_adaface else zip(names, self.branch, strict=True)
-        ):
-            self.add_module(name, layer)
+        if has_projection:
+            shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
+        else:
+            shortcut = nn.MaxPool2d(1, stride)
+        self.shortcut_name = "shortcut_layer" if is_adaface else "downsample"
+        self.add_module(self.shortcut_name, shortcut)
+        if is_adaface:
+            self.add_module("res_layer", nn.Sequential(*self.branch))
+        else:
+            for name, layer in zip(["bn1", "conv1", "bn2", "prelu", "conv2", "bn3"], self.branch, strict=True):
+                self.add_module(name, layer)
 
     def forward(self, values):
-        return nn.Sequential(*self.branch)(values) + self.skip[0](values)
+        return nn.Sequential(*self.branch)(values) + self.get_submodule(self.shortcut_name)(values)
 
 
 @pytest.mark.parametrize("is_adaface", [False, True])
@@ -209,11 +214,14 @@ def test_wrapped_iresnet_checkpoint_gives_torchs_embeddings(dataset, is_adaface)
             "output_layer": nn.Sequential(*head),
         }
     network = randomize_batch_norms(nn.Sequential(OrderedDict(layers)))
-    state = {f"model.module.{name}": tensor for name, tensor in network.state_dict().items()} | {
-        "head.kernel": torch.zeros(2)
-    }
-    path = dataset.directory / ("model.safetensors" if is_adaface else "model.ckpt")
-    safetensors.torch.save_file(state, path) if is_adaface else torch.save({"epoch": 3, "state_dict": state}, path)
+    state = {f"model.module.{name}": tensor for name, tensor in network.state_dict().items()}
+    state["head.kernel"] = torch.zeros(2)
+    if is_adaface:
+        path = dataset.directory / "model.safetensors"
+        safetensors.torch.save_file(state, path)
+    else:
+        path = dataset.directory / "model.ckpt"
+        torch.save({"epoch": 3, "state_dict": state}, path)
     assert_same_embeddings(resolve_comparator(dataset, path), network, np.tile(CROPS, (1, 7, 7, 1)))
 
 

@@ -25,10 +25,10 @@ def compute_equation_1(embeddings):
 
 
 def embed_crops(path, rate, crops):
-    spec, config = create_spec(path, dropout=rate), InferenceConfig("cpu", "float32", seed=3)
-    embeddings, qualities = NeuralComparator(spec, load_cpu_network(spec, "float32"), config, np.asarray).embed_crops(
-        crops
-    )
+    spec = create_spec(path, dropout=rate)
+    config = InferenceConfig("cpu", "float32", seed=3)
+    comparator = NeuralComparator(spec, load_cpu_network(spec, "float32"), config, np.asarray)
+    embeddings, qualities = comparator.embed_crops(crops)
     return l2_normalize(embeddings), qualities
 
 
@@ -37,7 +37,8 @@ def run_algorithm_1(path, image, rate):
     model = onnx.load(path)
     index, last = [(i, node) for i, node in enumerate(model.graph.node) if node.op_type in ("Gemm", "MatMul")][-1]
     feature_count = max(next(tensor.dims for tensor in model.graph.initializer if tensor.name == last.input[1]))
-    hidden, last.input[0] = last.input[0], "dropped"
+    hidden = last.input[0]
+    last.input[0] = "dropped"
     model.graph.node.insert(index, onnx.helper.make_node("Mul", [hidden, "mask"], ["dropped"]))
     model.graph.input.append(onnx.helper.make_tensor_value_info("mask", onnx.TensorProto.FLOAT, [1, feature_count]))
     session = onnxruntime.InferenceSession(model.SerializeToString())
@@ -48,7 +49,8 @@ def run_algorithm_1(path, image, rate):
 
 
 def test_arcface_equals_algorithm_1(data_directory, real_models):
-    path, images = real_models["comparators"]["arcface"], load_known_crops(data_directory, 112)
+    path = real_models["comparators"]["arcface"]
+    images = load_known_crops(data_directory, 112)
     embeddings, qualities = embed_crops(path, 0.4, images)
     for image, embedding, quality in zip(images, embeddings, qualities, strict=True):
         expected = run_algorithm_1(path, image, 0.4)
@@ -66,7 +68,8 @@ def test_iresnet50_equals_algorithm_1(iresnet):
 
 @torch.no_grad()
 def test_facenet_equals_algorithm_1_and_its_published_distances(data_directory, real_models):
-    path, images = real_models["comparators"]["facenet"], load_known_crops(data_directory, 160)
+    path = real_models["comparators"]["facenet"]
+    images = load_known_crops(data_directory, 160)
     embeddings, qualities = embed_crops(path, 0.6, images)
     published = np.loadtxt(data_directory / "data/facenet_known_answer/distances.txt")
     np.testing.assert_allclose(np.linalg.norm(embeddings[:, None] - embeddings, axis=2), published, atol=0.035)
@@ -81,7 +84,8 @@ def test_facenet_equals_algorithm_1_and_its_published_distances(data_directory, 
 
 def create_layer_and_features(feature_count):
     random = np.random.default_rng(0)
-    weight, bias = (random.standard_normal(shape, np.float32) for shape in ((feature_count, 64), 64))
+    weight = random.standard_normal((feature_count, 64), np.float32)
+    bias = random.standard_normal(64, np.float32)
     # Features that are increasingly aligned with the weights give different qualities.
     aligned = np.linspace(0, 0.2, 21)[:, None] * (random.normal(size=64) @ weight.T)
     return LinearLayer(weight, bias), (random.normal(size=(21, feature_count)) + aligned).astype(np.float32)

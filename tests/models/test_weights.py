@@ -24,7 +24,8 @@ DIGEST = hashlib.sha256(b"weights").hexdigest()
 def server(tmp_path, monkeypatch):
     for variable in ("HOME", "TORCH_HOME", "FACEWORTH_CACHE"):
         monkeypatch.setenv(variable, str(tmp_path / variable))
-    (directory := tmp_path / "server").mkdir()
+    directory = tmp_path / "server"
+    directory.mkdir()
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=directory)) as http_server:
         threading.Thread(target=http_server.serve_forever, daemon=True).start()
         yield directory, f"http://127.0.0.1:{http_server.server_port}"
@@ -48,10 +49,8 @@ def test_failed_download_names_the_url_and_the_target(server, content, cause):
     directory, url = server
     if content:
         (directory / "model.pt").write_bytes(content)
-    requested, target = (
-        Weights("model.pt", DIGEST, Download(f"{url}/model.pt", DIGEST)),
-        get_cache_directory() / "model.pt",
-    )
+    requested = Weights("model.pt", DIGEST, Download(f"{url}/model.pt", DIGEST))
+    target = get_cache_directory() / "model.pt"
     with pytest.raises(WeightsDownloadError, match=f"{cause}.*{url}/model.pt.*{target}"):
         fetch_weights(requested)
     assert not target.exists()
@@ -70,8 +69,9 @@ def test_copy_in_another_librarys_cache_is_used(server, tmp_path, cache_path):
 
 
 def test_label_downloads_its_defaults(server, dataset, monkeypatch):
-    dataset.network.rename(path := server[0] / "tiny.onnx")
-    source = Download(f"{server[1]}/tiny.onnx", compute_sha256(path))
+    directory, url = server
+    path = dataset.network.rename(directory / "tiny.onnx")
+    source = Download(f"{url}/tiny.onnx", compute_sha256(path))
     monkeypatch.setitem(weights.DEFAULTS, "arcface", Weights("tiny.onnx", source.sha256, source))
     assert dataset.label(comparators="arcface")["000/1.png"]["utility_arcface"] > 1
 

@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import apache_beam as beam
 import psutil
@@ -34,7 +35,8 @@ def list_engine_resources():
 def test_own_pipeline_feeds_every_device_across_blocks(tmp_path, monkeypatch, request):
     dataset = SyntheticDataset(tmp_path, subject_count=30, images_per_subject=20)
     (dataset.photos / "000/1.png").write_bytes(b"")
-    expected, calls = dataset.label(out=tmp_path / "expected", precision="float32"), []
+    expected = dataset.label(out=tmp_path / "expected", precision="float32")
+    calls = []
     request.getfixturevalue("torch_cpu_as_gpu")
     embed_batches = GpuDevice.embed_batches
 
@@ -64,11 +66,11 @@ def test_own_pipeline_feeds_every_device_across_blocks(tmp_path, monkeypatch, re
 
 
 def test_runner_threads_share_one_engine_and_release_it(dataset, monkeypatch):
-    start_engine, engines = embed_block.start_engine, []
-    monkeypatch.setattr(embed_block, "start_engine", lambda *args: engines.append(1) or start_engine(*args))
+    start_engine = mock.Mock(wraps=embed_block.start_engine)
+    monkeypatch.setattr(embed_block, "start_engine", start_engine)
     monkeypatch.setattr(partitions, "BLOCK_ROWS", (3, 6))
     dataset.label(beam_options=["--direct_num_workers=3"])
-    assert engines == [1]
+    assert start_engine.call_count == 1
     assert get_blas_thread_counts() == BLAS_THREAD_COUNTS
     wait_until(lambda: not list_engine_resources(), 10)
 

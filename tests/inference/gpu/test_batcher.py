@@ -13,10 +13,12 @@ from tests.helpers import wait_until
 class EchoDevice:
     """Returns each image's first pixel as its face count, once `is_running` is set."""
 
-    max_rows, max_bytes = 16, 200
+    max_rows = 16
+    max_bytes = 200
 
     def __init__(self):
-        self.is_running, self.row_counts = threading.Event(), []
+        self.is_running = threading.Event()
+        self.row_counts = []
 
     def embed_batches(self, batches):
         values = np.concatenate([batch.pixels[batch.requests.levels[:, 0, OFFSET]] for batch in batches])
@@ -25,7 +27,7 @@ class EchoDevice:
         assert len({batch.canvas_side for batch in batches}) == 1
         assert len(values) <= self.max_rows and sum(len(batch.pixels) for batch in batches) <= self.max_bytes
         if 255 in values:
-            raise ValueError("poisoned")
+            raise ValueError("invalid pixel")
         return create_results(len(values), [1])._replace(face_counts=values)
 
 
@@ -37,7 +39,8 @@ def create_batch(values, image_bytes=2, canvas_side=256):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_every_row_returns_to_its_submitter(seed):
-    random, devices = np.random.default_rng(seed), [EchoDevice(), EchoDevice()]
+    random = np.random.default_rng(seed)
+    devices = [EchoDevice(), EchoDevice()]
     inputs = [random.integers(0, 255, random.integers(1, 40)) for _ in range(60)]
     batches = [create_batch(values, random.integers(1, 6), random.choice([256, 640])) for values in inputs]
     batcher = Batcher(devices)
@@ -51,7 +54,8 @@ def test_every_row_returns_to_its_submitter(seed):
 
 
 def test_queued_submissions_form_full_batches():
-    batcher = Batcher([device := EchoDevice()])
+    device = EchoDevice()
+    batcher = Batcher([device])
     with ThreadPoolExecutor(20) as pool:
         for busy_thread_count in (1, 2):
             pool.submit(batcher.embed_batch, create_batch([0]))
@@ -64,9 +68,10 @@ def test_queued_submissions_form_full_batches():
 
 
 def test_device_error_reaches_the_submitter_and_the_device_continues():
-    batcher = Batcher([device := EchoDevice()])
+    device = EchoDevice()
+    batcher = Batcher([device])
     device.is_running.set()
-    with pytest.raises(ValueError, match="poisoned"):
+    with pytest.raises(ValueError, match="invalid pixel"):
         batcher.embed_batch(create_batch([255]))
     assert batcher.embed_batch(create_batch([3])).face_counts.tolist() == [3]
     batcher.close()

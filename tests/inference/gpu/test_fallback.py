@@ -105,13 +105,13 @@ def workload(tmp_path):
     )
 
 
-def assert_right_embeddings(device, workload):
+def assert_expected_embeddings(device, workload):
     np.testing.assert_allclose(device.embed_batches([workload.batch]).embeddings, workload.expected, atol=0.005)
 
 
 def test_first_mode_is_kept_without_a_fault(fake_cuda, workload, caplog):
     device = workload.loader.load_checked_device("cpu")
-    assert_right_embeddings(device, workload)
+    assert_expected_embeddings(device, workload)
     assert device.embedder.runtimes == {"x": Runtime("torch-triton", "float16")}
     assert "falls back" not in caplog.text
 
@@ -130,7 +130,7 @@ def test_failing_mode_falls_back(fake_cuda, workload, caplog, fails_at_load, cre
     device = None if fails_at_load else workload.loader.load_checked_device("cpu")
     with create_fault(fake_cuda):
         device = device or workload.loader.load_checked_device("cpu")
-        assert_right_embeddings(device, workload)
+        assert_expected_embeddings(device, workload)
     assert device.embedder.runtimes == {"x": Runtime("torch", precision)}
     assert f"falls back to unfused {precision}, which is slower: {cause}" in caplog.text
 
@@ -140,7 +140,7 @@ def test_failing_capture_falls_back(fake_cuda, workload, monkeypatch, caplog):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     monkeypatch.setattr(GpuDevice, "_capture_graph", fail_capture)
-    assert_right_embeddings(workload.loader.load_checked_device("cpu"), workload)
+    assert_expected_embeddings(workload.loader.load_checked_device("cpu"), workload)
     assert "stream is capturing" in caplog.text
 
 
@@ -149,7 +149,7 @@ def test_out_of_memory_halves_the_batch(fake_cuda, workload, fails_at_load):
     device = None if fails_at_load else workload.loader.load_checked_device("cpu")
     with limit_memory(3):
         device = device or workload.loader.load_checked_device("cpu")
-        assert_right_embeddings(device, workload)
+        assert_expected_embeddings(device, workload)
     assert device.max_rows == 2
     assert device.embedder.runtimes["x"].precision == "float16"
 

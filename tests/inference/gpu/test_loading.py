@@ -26,7 +26,8 @@ from tests.inference.helpers import (
     write_scaled_network,
 )
 
-FLOAT16, FLOAT32 = InferenceConfig("cuda", "float16"), InferenceConfig("cuda", "float32")
+FLOAT16 = InferenceConfig("cuda", "float16")
+FLOAT32 = InferenceConfig("cuda", "float32")
 
 
 @pytest.fixture
@@ -106,7 +107,8 @@ def test_stage_that_synchronises_runs_without_capture(embed_on_device, crop_task
 def test_capturable_stages_never_touch_host_memory(method):
     def load_network(spec, side):
         anchor_counts = [2 * (side // stride) ** 2 for stride in (8, 16, 32)]
-        sizes = [count * columns for columns in (1, 4, 10) for count in anchor_counts] if side else [32]
+        detector_sizes = [count * columns for columns in (1, 4, 10) for count in anchor_counts]
+        sizes = {"detector": detector_sizes, "quality_x": [1]}.get(spec.name, [32])
         layer = LinearLayer(np.ones((32, 8), np.float32), np.ones(8, np.float32))
         runtime = Runtime("torch", "float16")
         return Network(lambda x: [x.new_zeros(len(x), n).float() for n in sizes], 112, runtime, layer)
@@ -115,15 +117,15 @@ def test_capturable_stages_never_touch_host_memory(method):
         return torch.from_numpy(array).to("meta")
 
     comparators = [ModelSpec(kind, kind, "file", dropout=0.4) for kind in ("onnx", "facenet")]
+    models = ModelSet(ModelSpec("detector", "scrfd"), comparators, [ModelSpec("quality_x", "quality", "file")])
     config = InferenceConfig("cuda", "float16", method)
-    embedder = load_embedder(
-        config, ModelSet(ModelSpec("detector", "scrfd"), comparators), load_network, "meta", upload
-    )
-    requests, results = map_arrays(upload, create_requests(4)), map_arrays(upload, embedder.create_results(4))
+    embedder = load_embedder(config, models, load_network, "meta", upload)
+    requests = map_arrays(upload, create_requests(4))
+    results = map_arrays(upload, embedder.create_results(4))
     pyramids = Pyramids(upload(np.zeros(99, np.uint8)), requests.levels, resample_with_torch)
-    stages = list(embedder.list_stages(True, CANVAS_SIDE, embedder.dimensions))
+    stages = list(embedder.list_stages(True, CANVAS_SIDE, embedder.model_names))
     with HostTensorDetector() as detector:
         for stage in stages:
             stage.run(pyramids, requests, results)
-    assert [stage.is_capturable for stage in stages] == [True] * 5
+    assert [stage.is_capturable for stage in stages] == [True] * 6
     assert len(detector.operators) > 100
