@@ -3,6 +3,7 @@
 import csv
 import random
 import shutil
+from types import SimpleNamespace
 
 import apache_beam as beam
 import numpy as np
@@ -10,8 +11,14 @@ import pytest
 
 import faceworth
 from faceworth import FaceworthError
-from faceworth.storage.corrections import read_corrections
-from tests.helpers import get_column, label_embeddings, make_embedding_rows, read_rows_by_id, write_parquet
+from faceworth.schemas.fingerprints import hash_keys
+from faceworth.schemas.options import SPLITS
+from faceworth.scoring.utility import compute_split_indices
+from faceworth.storage import partitions
+from faceworth.storage.corrections import read_corrections, restore_listed_keys
+from faceworth.transforms.embed_block import BlockEmbedder
+from tests.helpers import label_embeddings, make_embedding_rows, read_rows_by_id, write_parquet
+from tests.planted import create_group_photo
 from tests.transforms.helpers import create_pipeline
 
 _DIMENSIONS = (128, 96)
@@ -19,7 +26,8 @@ _EMBEDDING_COLUMNS = ("embedding_a", "embedding_b")
 
 
 @pytest.fixture
-def rows_by_id(small_partitions):
+def rows_by_id(monkeypatch):
+    monkeypatch.setattr(partitions, "PARTITION_ROWS", (20, 40))
     rows = make_embedding_rows(subject_count=14, dimensions=_DIMENSIONS)
     return {row["sample_id"]: row for row in rows}
 
@@ -40,11 +48,11 @@ def replace_with_strangers(rows_by_id, sample_ids):
 
 
 def assert_same_labels(labels, expected, ignored_columns=()):
-    """The rows may be in other ranges, which changes the order of floating-point sums."""
+    """The rows may be in other ranges, which changes the order of float32 sums in scores of up to 100."""
     for sample_id, expected_row in expected.items():
         for name, value in expected_row.items():
             if name not in ignored_columns:
-                assert labels[sample_id][name] == pytest.approx(value, abs=1e-5), (sample_id, name)
+                assert labels[sample_id][name] == pytest.approx(value, abs=1e-4), (sample_id, name)
 
 
 def get_flags(labels):
@@ -79,15 +87,19 @@ def test_moves_merges_and_drops_give_the_labels_of_the_clean_input(rows_by_id, t
     assert run.counts["status"]["excluded"] == 10
 
 
-def test_decided_images_are_not_flagged_again_and_are_in_the_calibration(rows_by_id, tmp_path):
+def test_decided_images_of_a_pcollection_are_not_flagged_again_and_are_in_the_calibration(rows_by_id, tmp_path):
     replace_with_strangers(rows_by_id, ["001/3", "002/3", "003/0", "004/0", "005/3"])
     rows_by_id["repeat"] = rows_by_id["006/2"] | {"sample_id": "repeat"}
-    rows = list(rows_by_id.values())
     corrections = [("001/3", "keep", ""), ("002/3", "move", "007"), ("003/0", "keep", "003"), ("004/1", "keep", "")]
     corrections.append(("repeat", "keep", ""))
 
-    labels = label_embeddings(rows, tmp_path, corrections=write_corrections(tmp_path, corrections))
+    path = write_corrections(tmp_path, corrections)
+    options = {"corrections": path, "runner": "flink", "report": False}
+    with faceworth.open_job(None, tmp_path / "out", **options) as job, create_pipeline() as pipeline:
+        path.unlink()  # A cluster's workers read the staged copy.
+        _ = pipeline | beam.Create(rows_by_id.values()) | faceworth.LabelFaces(job)
 
+    labels = read_rows_by_id(tmp_path / "out")
     expected_flags = {f"004/{index}": ["wrong_reference"] for index in range(2, 8)}
     expected_flags |= {"004/0": ["wrong_subject", "weak_reference"], "005/3": ["wrong_subject"]}
     assert get_flags(labels) == expected_flags
@@ -99,7 +111,9 @@ def test_decided_images_are_not_flagged_again_and_are_in_the_calibration(rows_by
 
 
 def test_keeping_most_images_of_two_duplicate_subjects_separates_only_them(rows_by_id, tmp_path):
-    splits = {row["subject"]: row["split"] for row in label_embeddings(list(rows_by_id.values()), tmp_path).values()}
+    subjects = sorted({row["subject"] for row in rows_by_id.values()})
+    split_indices = compute_split_indices(hash_keys("set", subjects))
+    splits = {subject: SPLITS[index] for subject, index in zip(subjects, split_indices, strict=True)}
     other_subject = next(subject for subject in splits if splits[subject] != splits["000"])
     second_subject = next(subject for subject in splits if subject not in ("000", other_subject))
     for subject, alias in (("000", other_subject), (second_subject, "alias")):
@@ -145,9 +159,12 @@ def test_move_to_another_dataset_gives_the_labels_of_that_input(rows_by_id, tmp_
     stored = read_corrections(tmp_path / "out")
     assert stored["sample_id"].to_pylist() == misfiled_ids
     assert stored["labelled_sample_id"].to_pylist() == ["first:001/3", "013/3"]
+    job = SimpleNamespace(output_directory=tmp_path / "out")
+    listed_keys = restore_listed_keys(job, hash_keys("second", ["first:001/3", "000/0"]))
+    assert set(listed_keys) == {*hash_keys("first", ["001/3"]), *hash_keys("second", ["000/0"])}
 
 
-def test_corrections_embed_nothing_and_variants_follow_their_source(dataset, pop_embedded_counts, small_partitions):
+def test_corrections_embed_nothing_and_variants_follow_their_source(dataset, pop_embedded_counts):
     shutil.copytree(dataset.photos, dataset.directory / "clean/photos")
     (dataset.directory / "clean/photos/003/2.png").unlink()
     expected = dataset.label(dataset.directory / "clean/photos", dataset.directory / "expected")
@@ -156,7 +173,7 @@ def test_corrections_embed_nothing_and_variants_follow_their_source(dataset, pop
     pop_embedded_counts()
     corrections = write_corrections(dataset.directory, [("005/9.png", "move", "000"), ("003/2.png", "drop", "")])
 
-    labels = dataset.label(augment=1, corrections=corrections, report=True)
+    labels = dataset.label(augment=1, corrections=corrections)
 
     assert pop_embedded_counts() == {}
     expected["005/9.png"] = expected.pop("000/4.png")
@@ -168,35 +185,54 @@ def test_corrections_embed_nothing_and_variants_follow_their_source(dataset, pop
 
 
 def test_corrections_survive_reruns_growth_and_a_removed_image_until_the_table_changes(dataset):
-    def read_notes():
-        return "\n".join(faceworth.read_run(dataset.output_directory).notes)
+    def plan_notes(**options):
+        return "\n".join(dataset.plan(**options).counts.notes)
 
     corrections = write_corrections(dataset.directory, [("001/1.png", "drop", ""), ("002/1.png", "drop", "")])
     dataset.label(corrections=corrections)
-    run_id = faceworth.read_run(dataset.output_directory).id
-    dataset.label(corrections=corrections)
-    assert faceworth.read_run(dataset.output_directory).id == run_id
+    assert dataset.plan(corrections=corrections).is_up_to_date
 
     (dataset.photos / "001/1.png").rename(dataset.directory / "removed.png")
-    assert dataset.label(corrections=corrections)["002/1.png"]["status"] == "excluded"
-    assert "1 corrected images have left the input, such as 001/1.png" in read_notes()
-
+    assert "1 corrected images have left the input, such as 001/1.png" in plan_notes(corrections=corrections)
+    assert dataset.label()["002/1.png"]["status"] == "excluded"
+    assert faceworth.read_run(dataset.output_directory).corrections == {"move": 0, "keep": 0, "drop": 1, "absent": 1}
     (dataset.directory / "removed.png").rename(dataset.photos / "001/1.png")
-    statuses = get_column(dataset.label(), "status")
-    assert (statuses["001/1.png"], statuses["002/1.png"]) == ("excluded", "excluded")
-    assert "2 dropped, as in the previous run" in read_notes()
+    assert "2 dropped, as in the previous run" in plan_notes()
+
+    write_corrections(dataset.directory, [])
+    assert "2 corrections of the previous run are not in" in plan_notes(corrections=corrections)
 
     (stored_path,) = dataset.output_directory.glob("embeddings/runs/*/corrections.parquet")
     stored_path.write_bytes(stored_path.read_bytes()[1:])
     with pytest.raises(FaceworthError, match="has corrections, but their copy .* is missing or corrupt"):
         dataset.label()
-    dataset.label(corrections=corrections)
+    assert "0 moved, 0 kept, 0 dropped" in plan_notes(corrections=corrections)
 
-    assert set(get_column(dataset.label(corrections=write_corrections(dataset.directory, [])), "status").values()) == {
-        "ok"
-    }
-    assert "2 corrections of the previous run are not in" in read_notes()
-    assert len(read_corrections(dataset.output_directory)) == 0
+
+def test_dropping_a_group_photo_embeds_no_other_face_again(data_directory, real_models, tmp_path, monkeypatch):
+    subject_ids = ("001", "002", "003")
+    for subject_id in subject_ids:
+        directory = tmp_path / "photos" / subject_id
+        directory.mkdir(parents=True)
+        paths = sorted(data_directory.glob(f"data/london/*_[f3]*/{subject_id}_*"))
+        for path in paths[:3]:
+            shutil.copy(path, directory)
+        (bystander_path,) = data_directory.glob(f"data/london/neutral_front/01{subject_id[-1]}_*")
+        create_group_photo(paths[3], bystander_path).save(directory / "group.jpg")
+    models = real_models | {"comparators": {"arcface": real_models["comparators"]["arcface"]}}
+    options = models | {"precision": "float32", "report": False}
+    faceworth.label(tmp_path / "photos", tmp_path / "out", **options)
+    expected = read_rows_by_id(tmp_path / "out")
+    monkeypatch.setattr(BlockEmbedder, "embed_other_faces", None)
+    corrections = write_corrections(tmp_path, [("001/group.jpg", "drop", "")])
+
+    faceworth.label(tmp_path / "photos", tmp_path / "out", corrections=corrections, **options)
+
+    labels = read_rows_by_id(tmp_path / "out")
+    assert labels["001/group.jpg"]["box"] != expected["001/group.jpg"]["box"]  # The bystander's, which is primary
+    for sample_id in ("002/group.jpg", "003/group.jpg"):
+        for name in ("box", "embedding_norm_arcface", "serfiq_arcface", "mated_mean_arcface"):
+            assert labels[sample_id][name] == expected[sample_id][name]
 
 
 def test_invalid_row_stops_a_run_before_inference(dataset, pop_embedded_counts):
@@ -204,13 +240,3 @@ def test_invalid_row_stops_a_run_before_inference(dataset, pop_embedded_counts):
     with pytest.raises(FaceworthError, match=r"corrections.csv, row 3: no image .* '001/9.png'"):
         dataset.label(corrections=corrections)
     assert pop_embedded_counts() == {}
-
-
-def test_pcollection_job_reads_the_staged_table(rows_by_id, tmp_path):
-    corrections = write_corrections(tmp_path, [("001/3", "drop", ""), ("002/3", "move", "003")])
-    options = {"corrections": corrections, "runner": "flink", "report": False}
-    with faceworth.open_job(None, tmp_path / "out", **options) as job, create_pipeline() as pipeline:
-        corrections.unlink()
-        _ = pipeline | beam.Create(rows_by_id.values()) | faceworth.LabelFaces(job)
-    labels = read_rows_by_id(tmp_path / "out")
-    assert (labels["001/3"]["status"], labels["002/3"]["subject"]) == ("excluded", "003")

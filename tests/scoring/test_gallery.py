@@ -11,8 +11,10 @@ from faceworth.scoring.gallery import AnchorMoments, Gallery
 @pytest.mark.parametrize("seed", range(10))
 def test_gallery_statistics_equal_the_full_product(seed):
     random = np.random.default_rng(seed)
-    probes, references = (l2_normalize(random.normal(0.3, 1, (count, 8))) for count in (1500, 1100))
-    probe_subjects, reference_subjects = random.integers(0, 400, 1500), random.integers(0, 400, 1100)
+    probes = l2_normalize(random.normal(0.3, 1, (1500, 8)))
+    references = l2_normalize(random.normal(0.3, 1, (1100, 8)))
+    probe_subjects = random.integers(0, 400, 1500)
+    reference_subjects = random.integers(0, 400, 1100)
     scores = probes.astype(np.float64) @ references.astype(np.float64).T
     mated = probe_subjects[:, None] == reference_subjects
     has_reference = mated.any(axis=1)
@@ -22,7 +24,8 @@ def test_gallery_statistics_equal_the_full_product(seed):
     actual = gallery.score_probes(probes, probe_subjects, np.ones(1500, bool))
     non_mated_means = gallery.compute_non_mated_means(probes, probe_subjects, np.ones(1500, bool))
 
-    scores, mated = scores[has_reference], mated[has_reference]
+    scores = scores[has_reference]
+    mated = mated[has_reference]
     non_mated = ~mated & is_anchor
     assert np.isnan(actual.mated_mean[~has_reference]).all()
     np.testing.assert_allclose(actual.mated_mean[has_reference], scores.mean(axis=1, where=mated), atol=1e-12)
@@ -37,5 +40,8 @@ def test_anchor_moments_have_the_same_bits_in_any_order():
     parts = [
         AnchorMoments.from_embeddings(l2_normalize(random.normal(size=(9, 8))), np.ones(9, bool)) for _ in range(30)
     ]
-    totals = [reduce(add, (parts[index] for index in random.permutation(30))) for _ in range(10)]
+    totals = []
+    for _ in range(10):
+        shuffled_parts = [parts[index] for index in random.permutation(30)]
+        totals.append(reduce(add, shuffled_parts))
     assert {(total.count, total.scaled_gram.tobytes()) for total in totals} == {(270, totals[0].scaled_gram.tobytes())}

@@ -18,8 +18,10 @@ def select_naively(rows, penalties, similarities, is_eligible, is_portrait, max_
 @pytest.mark.parametrize("seed", range(10))
 def test_selection_equals_a_naive_one(seed):
     random = np.random.default_rng(seed)
-    subjects, is_eligible = random.geometric(0.06, 200), random.random(200) < 0.6
-    is_portrait, max_count = random.random(200) < 0.8, 1 + seed % 4
+    subjects = random.geometric(0.06, 200)
+    is_eligible = random.random(200) < 0.6
+    is_portrait = random.random(200) < 0.8
+    max_count = 1 + seed % 4
     penalties = random.integers(0, 6, 200).astype(float)  # With ties
     similarities = np.where(random.random(200) < 0.1, np.nan, random.uniform(-0.3, 1.2, 200))
     is_selected = select_references(

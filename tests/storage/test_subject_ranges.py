@@ -37,7 +37,10 @@ def test_each_subject_is_whole_in_one_range_and_ordered_rows_are_not_copied(tmp_
         for partition in partitions
         for index in range(len(partitions))
     )
-    assert copied_count > 60 if is_shuffled else copied_count <= 3 * (len(partitions) - 1)
+    if is_shuffled:
+        assert copied_count > 60
+    else:
+        assert copied_count <= 3 * (len(partitions) - 1)
 
     for partition, images in zip(partitions, groups, strict=True):
         ranges.write_results(WorkFile.MEAN_SCORES, partition.name, images.table)

@@ -8,7 +8,6 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from faceworth.schemas.columns import ROLES
 from faceworth.storage import partitions
 from tests.helpers import get_column, label_embeddings, make_embedding_rows
 
@@ -93,7 +92,8 @@ def test_aliases_from_two_sittings_share_one_split(rows_by_id, tmp_path):
         centres = [generator.normal(centre, 0.6) for centre in person]
         for alias, index in itertools.product("123", range(4)):
             sample_id = f"{sitting}{alias}/{index}"
-            rows_by_id[sample_id] = {"sample_id": sample_id, "subject": sample_id[:2], "role": ROLES[index == 0]}
+            role = "reference" if index == 0 else "probe"
+            rows_by_id[sample_id] = {"sample_id": sample_id, "subject": sample_id[:2], "role": role}
             for name, centre in zip("ab", centres, strict=True):
                 rows_by_id[sample_id][f"embedding_{name}"] = generator.normal(centre, 0.3).tolist()
     labels, flags = label_and_get_flags(rows_by_id, tmp_path)

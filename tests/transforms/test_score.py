@@ -7,14 +7,17 @@ from tests.transforms.helpers import apply_transform, open_embeddings_job, run_s
 
 
 def test_calibration_equals_the_moments_of_all_scores(tmp_path, small_partitions):
-    rows, scores = make_embedding_rows(), {True: [], False: []}
+    rows = make_embedding_rows()
+    scores = {True: [], False: []}  # By whether the pair is mated
     for probe in (row for row in rows if row["role"] == "probe"):
         for reference in rows[::8]:
             score = compute_cosine(probe["embedding_a"], reference["embedding_a"])
             scores[probe["subject"] == reference["subject"]].append(score)
     with open_embeddings_job(rows, tmp_path) as job:
         (run,) = apply_transform(ScoreProbes(), run_stages(job, GatherReferences))
-    calibration, (mated, non_mated) = run.calibration["a"], map(np.array, scores.values())
+    calibration = run.calibration["a"]
+    mated = np.array(scores[True])
+    non_mated = np.array(scores[False])
     assert (calibration.mated_count, calibration.non_mated_count) == (84, 84 * 11)
     expected = (mated.mean() - non_mated.mean()) / np.sqrt(mated.var() + non_mated.var())
     assert calibration.d_prime == pytest.approx(expected, abs=1e-5)
