@@ -70,7 +70,8 @@ def test_tables_fit_their_containers_and_the_page_its_window(page):
     for width in (400, 1200):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert not any(page.eval_on_selector_all(".scroll, td", "all => all.map(e => e.scrollWidth > e.clientWidth)"))
+    find_overflows = "elements => elements.map(element => element.scrollWidth > element.clientWidth)"
+    assert not any(page.eval_on_selector_all(".scroll, td", find_overflows))
 
 
 def test_report_shows_the_numbers_and_exclusions_of_evaluate(page, dataset):

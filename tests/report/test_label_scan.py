@@ -50,13 +50,15 @@ def test_merged_scan_equals_a_loop_over_all_rows(seed):
     excluded_flags = {"wrong_subject", "wrong_reference", "weak_reference", "duplicate_image"}
     kept_rows = [row["_row"] for row in probes if excluded_flags.isdisjoint(row["flags"])]
     assert scan.collect_probes()["_row"].to_pylist() == kept_rows
-    assert (scan.probe_count, scan.excluded_count) == (len(kept_rows), len(probes) - len(kept_rows))
+    assert scan.probe_count == len(kept_rows)
+    assert scan.excluded_count == len(probes) - len(kept_rows)
     assert reduce(add, scan_in_files(rows, keep_flagged=True)).probe_count == len(probes)
 
     ordered_rows = sorted(rows, key=lambda row: row["subject_similarity"] or 2)
     listed_rows = set()
     for flag in FLAGS:
-        listed_rows.update([row["_row"] for row in ordered_rows if flag in row["flags"]][:MAX_LISTED_ROWS])
+        flagged_rows = [row["_row"] for row in ordered_rows if flag in row["flags"]]
+        listed_rows.update(flagged_rows[:MAX_LISTED_ROWS])
     assert scan.flagged_rows["_row"].to_pylist() == [row["_row"] for row in ordered_rows if row["_row"] in listed_rows]
     assert scan.failed_rows["_row"].to_pylist() == [row["_row"] for row in rows if "error" in row][:MAX_LISTED_ROWS]
 

@@ -9,10 +9,14 @@ ROW = {"dataset": "set", "sample_id": "a/1", "subject": "a", "label": 7, "subjec
 
 
 def render_flagged_rows(*rows):
+    """Return the text of the table's cells, from the column of the flags on."""
     scan = SimpleNamespace(flagged_rows=pa.Table.from_pylist([ROW | row for row in rows]), failed_rows=pa.table({}))
     html = render_template("flags.html", scan=scan, max_listed_rows=25, review_command=None)
-    lines = [re.findall(r"<t[dh]>(.*?)</t[dh]>", line) for line in html.split("<tr>")[1:]]
-    return [[re.sub("<.*?>", "", cell) for cell in cells[3:]] for cells in lines]
+    table = []
+    for row_html in html.split("<tr>")[1:]:
+        cells = re.findall(r"<t[dh]>(.*?)</t[dh]>", row_html)
+        table.append([re.sub("<.*?>", "", cell) for cell in cells[3:]])
+    return table
 
 
 def test_flagged_rows_show_whom_they_resemble_and_their_similarity():
