@@ -49,6 +49,7 @@ def correct_samples(options):
     [
         ("12,move,2", {"0012": ("move", "002")}),
         ("0.0,Move,1.0", {"0000": ("move", "001")}),
+        ("x,move,\uff11", {"x": ("move", "001")}),
         ("5,keep,000", {"5": ("keep", "001")}),
         ("Zo\u00eb/1.png, DROP ", {"Zoe\u0308/1.png": ("drop", "002")}),
         (".\\a\\b.png,move,new", {"a/b.png": ("move", "new")}),

@@ -29,8 +29,9 @@ def fold_sample_ids(sample_ids: Names) -> Names:
 
 
 def fold_names(names: Names) -> Names:
-    """Return a spelling of subjects or data sets that ignores letter case, and all that `fold_sample_ids` ignores."""
-    return pc.utf8_lower(fold_sample_ids(names))
+    """Return a spelling of subjects or data sets that also ignores letter case and, for example, no-break spaces."""
+    compatible_names = pc.utf8_normalize(names, "NFKD")
+    return pc.utf8_lower(fold_sample_ids(compatible_names))
 
 
 def match_names(names: Names, datasets: Names, candidates: pa.Table, fold: Callable[[Names], Names]) -> NameMatches:
