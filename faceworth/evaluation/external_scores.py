@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth.evaluation.id_tables import shorten_text
 from faceworth.evaluation.image_ids import AMBIGUOUS, UNMATCHED, look_up_keys, match_ids
 from faceworth.evaluation.score_tables import ScoreTable, read_score_table
 from faceworth.evaluation.sources import ExternalScores
@@ -29,17 +30,23 @@ def read_external_scores(path: str, images: pa.Table, name: str = "") -> Externa
     is_usable = (row_indices >= 0) & ~np.isnan(scores)
     if not is_usable.any():
         raise FaceworthError(f"{path} scores no image of the run: {_describe_mismatch(table, row_indices, images)}")
+    scored_indices = row_indices[is_usable]
+    usable_scores = scores[is_usable]
     values = np.full(len(images), np.nan)
-    values[row_indices[is_usable]] = scores[is_usable]
-    conflicts = row_indices[is_usable][values[row_indices[is_usable]] != scores[is_usable]]
-    if len(conflicts) > 0:
-        raise FaceworthError(f"{path} has two different scores for {images['sample_id'][conflicts[0]]}")
+    values[scored_indices] = usable_scores
+    is_overwritten = values[scored_indices] != usable_scores
+    if is_overwritten.any():
+        conflicting_index = scored_indices[is_overwritten][0]
+        raise FaceworthError(f"{path} has two different scores for {images['sample_id'][conflicting_index]}")
 
-    notes = [f"{np.sum(row_indices == UNMATCHED):,} ids match no image, and {np.isnan(scores).sum():,} have no score."]
-    if (row_indices == AMBIGUOUS).any():
-        notes.append(f"{np.sum(row_indices == AMBIGUOUS):,} ids fit several images, and are left out.")
-    changed_count = _count_changed_images(table.rows.filter(is_usable), images.take(row_indices[is_usable]))
-    if changed_count:
+    unmatched_count = np.count_nonzero(row_indices == UNMATCHED)
+    unscored_count = np.count_nonzero(np.isnan(scores))
+    notes = [f"{unmatched_count:,} ids match no image, and {unscored_count:,} have no score."]
+    ambiguous_count = np.count_nonzero(row_indices == AMBIGUOUS)
+    if ambiguous_count > 0:
+        notes.append(f"{ambiguous_count:,} ids fit several images, and are left out.")
+    changed_count = _count_changed_images(table.rows.filter(is_usable), images.take(scored_indices))
+    if changed_count > 0:
         notes.append(f"{changed_count:,} scores are of files with other bytes than the run's images of the same id.")
     return ExternalScores(values, (*notes, *table.notes), table.training_digest)
 
@@ -47,36 +54,38 @@ def read_external_scores(path: str, images: pa.Table, name: str = "") -> Externa
 def _match_rows(rows: pa.Table, images: pa.Table) -> np.ndarray:
     """Match by data set and id. Under another data set's name, a row matches only the very same file."""
     row_indices = match_ids(rows["id"], images, rows["dataset"])
-    is_of_other_dataset = ~np.asarray(
-        pc.is_in(rows["dataset"], pa.array(["", *images["dataset"].unique().to_pylist()]))
-    )
+    known_datasets = pa.array(["", *images["dataset"].unique().to_pylist()])
+    is_of_other_dataset = ~np.asarray(pc.is_in(rows["dataset"], known_datasets))
     if is_of_other_dataset.any():
-        rows = rows.filter(is_of_other_dataset)
-        matches = look_up_keys(rows["uri"], images["uri"])
-        if "image_digest" in images.column_names:
-            copies = look_up_keys(
-                pc.binary_join_element_wise(rows["image_digest"], rows["id"], "/"),
-                pc.binary_join_element_wise(images["image_digest"], images["sample_id"], "/"),
-            )
-            matches = np.where(matches >= 0, matches, copies)
-        row_indices[is_of_other_dataset] = matches
+        row_indices[is_of_other_dataset] = _match_same_files(rows.filter(is_of_other_dataset), images)
     return row_indices
+
+
+def _match_same_files(rows: pa.Table, images: pa.Table) -> np.ndarray:
+    """Match by `uri`, or else by `image_digest` together with the id."""
+    uri_matches = look_up_keys(rows["uri"], images["uri"])
+    if "image_digest" not in images.column_names:
+        return uri_matches
+    row_keys = pc.binary_join_element_wise(rows["image_digest"], rows["id"], "/")
+    image_keys = pc.binary_join_element_wise(images["image_digest"], images["sample_id"], "/")
+    return np.where(uri_matches >= 0, uri_matches, look_up_keys(row_keys, image_keys))
 
 
 def _count_changed_images(rows: pa.Table, images: pa.Table) -> int:
     """Return how many of `rows` have another `image_digest` than the image that each matches."""
     if "image_digest" not in images.column_names:
         return 0
-    is_changed = pc.and_(
-        pc.not_equal(rows["image_digest"], images["image_digest"]), pc.not_equal(rows["image_digest"], "")
-    )
-    return pc.sum(is_changed, min_count=0).as_py()
+    has_digest = pc.not_equal(rows["image_digest"], "")
+    is_different = pc.not_equal(rows["image_digest"], images["image_digest"])
+    return pc.sum(pc.and_(has_digest, is_different), min_count=0).as_py()
 
 
 def _describe_mismatch(table: ScoreTable, row_indices: np.ndarray, images: pa.Table) -> str:
-    if (row_indices == AMBIGUOUS).any():
-        example = table.rows["id"][np.argmax(row_indices == AMBIGUOUS)]
-        return f"ids like {example} fit several images; add their directories, or a column `dataset`"
+    """Return the likely reason that no row of `table` matches an image."""
+    is_ambiguous = row_indices == AMBIGUOUS
+    if is_ambiguous.any():
+        ambiguous_id = table.rows["id"][np.argmax(is_ambiguous)]
+        return f"ids like {ambiguous_id} fit several images; add their directories, or a column `dataset`"
     dataset = table.rows["dataset"][0].as_py()
     run_datasets = images["dataset"].unique().to_pylist()
     if dataset and dataset not in run_datasets:
@@ -84,4 +93,5 @@ def _describe_mismatch(table: ScoreTable, row_indices: np.ndarray, images: pa.Ta
             f"it has the data set {dataset}, the run {', '.join(run_datasets)}. If they are the same images, name "
             f"them alike (score {run_datasets[0]}=INPUT) or remove the column `dataset`"
         )
-    return f"it has ids like {str(table.rows['id'][0])[:200]}, the run {images['sample_id'][0]}"
+    first_id = shorten_text(str(table.rows["id"][0]))
+    return f"it has ids like {first_id}, the run {images['sample_id'][0]}"

@@ -45,7 +45,7 @@ def match_ids(ids: pa.ChunkedArray, images: pa.Table, datasets: pa.ChunkedArray 
         id_indices = np.flatnonzero(pc.equal(datasets, dataset))
         if len(id_indices) == 0:
             continue
-        candidates = np.flatnonzero(pc.equal(images["dataset"], dataset)) if dataset else np.arange(len(images))
+        candidates = _find_dataset_images(images, dataset)
         matches = _match_paths(ids.take(id_indices), images.take(candidates))
         row_indices[id_indices] = _translate_indices(matches, candidates)
     return row_indices
@@ -53,33 +53,48 @@ def match_ids(ids: pa.ChunkedArray, images: pa.Table, datasets: pa.ChunkedArray 
 
 def look_up_keys(queries: pa.ChunkedArray, keys: pa.ChunkedArray) -> np.ndarray:
     """Return the index in `keys` of each query, or UNMATCHED or AMBIGUOUS. A null matches nothing."""
-    indices = pc.index_in(queries, keys, skip_nulls=True).fill_null(UNMATCHED).to_numpy().astype(np.int64)
+    nullable_indices = pc.index_in(queries, keys, skip_nulls=True)
+    indices = nullable_indices.fill_null(UNMATCHED).to_numpy().astype(np.int64)
     is_found = indices >= 0
     if is_found.any():
-        is_repeated = np.bincount(pc.index_in(keys, keys).to_numpy(), minlength=len(keys)) > 1
+        first_occurrences = pc.index_in(keys, keys).to_numpy()
+        is_repeated = np.bincount(first_occurrences, minlength=len(keys)) > 1
         indices[is_found & is_repeated[indices]] = AMBIGUOUS
     return indices
 
 
+def _find_dataset_images(images: pa.Table, dataset: str) -> np.ndarray:
+    """Return the indices of the images of `dataset`, or all if it is empty."""
+    if not dataset:
+        return np.arange(len(images))
+    return np.flatnonzero(pc.equal(images["dataset"], dataset))
+
+
 def _match_paths(ids: pa.ChunkedArray, images: pa.Table) -> np.ndarray:
+    """Match by `sample_id`, then by `uri`, then by the ends of the paths, and last without the extensions."""
     row_indices = look_up_keys(ids, images["sample_id"])
-    if (row_indices != UNMATCHED).all():
+    if UNMATCHED not in row_indices:
         return row_indices
     ids = pc.replace_substring_regex(_normalize_paths(ids), _FACEQNET_CROP_SUFFIX, r"\1")
     _match_remaining(row_indices, ids, _normalize_paths(images["uri"]))
     files = pa.table({"dataset": _normalize_paths(images["dataset"]), "path": _normalize_paths(images["sample_id"])})
     row_indices = _apply_matchers(row_indices, ids, files, [_match_longer_ids, _match_shorter_ids])
-    if (row_indices != UNMATCHED).all():
+    if UNMATCHED not in row_indices:
         return row_indices
+    return _match_stems(row_indices, ids, files)
 
-    stem_ids = _remove_extension(ids)
-    stems = files.set_column(1, "path", _remove_extension(files["path"]))
-    stem_indices = _apply_matchers(row_indices, stem_ids, stems, [_match_longer_ids, _match_shorter_ids])
+
+def _match_stems(row_indices: np.ndarray, ids: pa.ChunkedArray, files: pa.Table) -> np.ndarray:
+    """Return `row_indices` after matching the remaining ids without their extensions."""
+    id_stems = _remove_extension(ids)
+    file_stems = pa.table({"dataset": files["dataset"], "path": _remove_extension(files["path"])})
+    stem_indices = _apply_matchers(row_indices, id_stems, file_stems, [_match_longer_ids, _match_shorter_ids])
     # If the list has both 1.jpg and 1.png, they are two images.
-    is_other_file = np.asarray(pc.not_equal(ids, stem_ids)) & np.isin(stem_indices, row_indices[row_indices >= 0])
-    row_indices = np.where(is_other_file, row_indices, stem_indices)
+    has_extension = np.asarray(pc.not_equal(ids, id_stems))
+    is_already_matched = np.isin(stem_indices, row_indices[row_indices >= 0])
+    row_indices = np.where(has_extension & is_already_matched, row_indices, stem_indices)
     if (row_indices == UNMATCHED).all():
-        return _apply_matchers(row_indices, stem_ids, stems, [_match_copies])
+        return _apply_matchers(row_indices, id_stems, file_stems, [_match_copies])
     return row_indices
 
 
@@ -92,9 +107,11 @@ def _apply_matchers(
     for match in matchers:
         remaining = np.flatnonzero(row_indices == UNMATCHED)
         remaining_ids = ids.take(remaining)
-        candidates = np.flatnonzero(pc.is_in(file_names, _remove_directory(remaining_ids)))
+        is_candidate = pc.is_in(file_names, _remove_directory(remaining_ids))
+        candidates = np.flatnonzero(is_candidate)
         if len(candidates) > 0:
-            row_indices[remaining] = _translate_indices(match(remaining_ids, images.take(candidates)), candidates)
+            matches = match(remaining_ids, images.take(candidates))
+            row_indices[remaining] = _translate_indices(matches, candidates)
     return row_indices
 
 
@@ -129,7 +146,8 @@ def _match_copies(ids: pa.ChunkedArray, images: pa.Table) -> np.ndarray:
     for depth in range(_get_max_depth(images["path"]), 0, -1):
         id_ends = _take_last_components(distinct_ids, depth)
         matches = look_up_keys(id_ends, _take_last_components(images["path"], depth))
-        matches[(matches >= 0) & (look_up_keys(id_ends, id_ends) == AMBIGUOUS)] = AMBIGUOUS
+        is_shared_by_ids = look_up_keys(id_ends, id_ends) == AMBIGUOUS
+        matches[(matches >= 0) & is_shared_by_ids] = AMBIGUOUS
         row_indices = np.where(row_indices == UNMATCHED, matches, row_indices)
     return row_indices[pc.index_in(ids, distinct_ids).to_numpy()]
 
@@ -143,19 +161,23 @@ def _match_remaining(row_indices: np.ndarray, queries: pa.ChunkedArray, keys: pa
 
 def _take_last_components(paths: pa.ChunkedArray, count: int) -> pa.ChunkedArray:
     """Return the last `count` components of each path, or null if it has fewer. The time is linear in its length."""
-    components = pc.split_pattern(pc.utf8_reverse(paths), "/", max_splits=count)
-    ends = pc.utf8_reverse(pc.binary_join(pc.list_slice(components, 0, count), "/"))
-    return pc.if_else(pc.greater_equal(pc.list_value_length(components), count), ends, None)
+    reversed_components = pc.split_pattern(pc.utf8_reverse(paths), "/", max_splits=count)
+    reversed_ends = pc.binary_join(pc.list_slice(reversed_components, 0, count), "/")
+    is_long_enough = pc.greater_equal(pc.list_value_length(reversed_components), count)
+    return pc.if_else(is_long_enough, pc.utf8_reverse(reversed_ends), None)
 
 
 def _get_max_depth(paths: pa.ChunkedArray) -> int:
-    return pc.max(pc.count_substring(paths, "/")).as_py() + 1
+    """Return the largest number of components of any of `paths`."""
+    slash_counts = pc.count_substring(paths, "/")
+    return pc.max(slash_counts).as_py() + 1
 
 
 def _normalize_paths(paths: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Return one spelling of each path, whichever operating system wrote it."""
+    """Return the canonical form of each path, whichever operating system wrote it."""
     paths = pc.replace_substring(paths, "\\", "/")
-    return pc.utf8_normalize(pc.replace_substring_regex(paths, r"^\./", ""), "NFD")
+    paths = pc.replace_substring_regex(paths, r"^\./", "")
+    return pc.utf8_normalize(paths, "NFD")
 
 
 def _remove_directory(paths: pa.ChunkedArray) -> pa.ChunkedArray:

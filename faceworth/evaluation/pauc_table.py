@@ -1,12 +1,12 @@
 """The table of every pAUC, as CSV or as LaTeX."""
 
-from dataclasses import asdict, fields
+from dataclasses import fields
 
 import pyarrow as pa
 
 from faceworth import filesystem
 from faceworth.evaluation.edc import DISCARD_LIMIT, OPERATING_POINTS
-from faceworth.evaluation.results import Evaluation, PartialAuc
+from faceworth.evaluation.results import Evaluation, PartialAuc, group_by_quality
 from faceworth.filesystem.csv_files import write_csv
 from faceworth.schemas.errors import FaceworthError
 from faceworth.storage.write_guard import OutputKind, validate_output_file
@@ -14,8 +14,17 @@ from faceworth.storage.write_guard import OutputKind, validate_output_file
 _LATEX_SIGNATURE = "% Written by faceworth evaluate"  # The write guard overwrites only such a file.
 _LATEX_ESCAPES = str.maketrans(
     {
-        **{character: f"\\{character}" for character in "&%$#_{}"},
-        **{character: f"{{{character}}}" for character in "[]*"},  # After `\\`, these would be its arguments.
+        "&": r"\&",
+        "%": r"\%",
+        "$": r"\$",
+        "#": r"\#",
+        "_": r"\_",
+        "{": r"\{",
+        "}": r"\}",
+        # After `\\`, these three would be its arguments.
+        "[": "{[}",
+        "]": "{]}",
+        "*": "{*}",
         "\\": r"\textbackslash{}",
         "~": r"\textasciitilde{}",
         "^": r"\textasciicircum{}",
@@ -45,18 +54,21 @@ def write_pauc_table(evaluation: Evaluation, path: str) -> None:
     if path.lower().endswith(".tex"):
         filesystem.write_bytes(path, format_latex(evaluation).encode())
         return
-    rows = [asdict(entry) for entry in evaluation.edc]
-    write_csv([pa.table({field.name: [row[field.name] for row in rows] for field in fields(PartialAuc)})], path)
+    columns = {}
+    for field in fields(PartialAuc):
+        columns[field.name] = [getattr(entry, field.name) for entry in evaluation.edc]
+    write_csv([pa.table(columns)], path)
 
 
 def format_latex(evaluation: Evaluation) -> str:
-    """Return a float for each kind of pairs and operating point. They need no package."""
-    lines = [_LATEX_SIGNATURE, *(f"% {escape_latex(note)}" for note in evaluation.notes)]
+    """Return a LaTeX table for each kind of pairs and operating point. They need no package."""
+    lines = [_LATEX_SIGNATURE]
+    lines += [f"% {escape_latex(note)}" for note in evaluation.notes]
     for pair_kind in evaluation.pair_kinds:
         for point in OPERATING_POINTS:
-            entries = [entry for entry in evaluation.edc if entry.pairs == pair_kind and entry.operating_point == point]
+            entries = evaluation.get_entries(pair_kind, point)
             if any(entry.pauc_normalised is not None for entry in entries):
-                lines += ["", *_format_float(evaluation, pair_kind, point, entries)]
+                lines += ["", *_format_latex_table(evaluation, pair_kind, point, entries)]
             elif entries:
                 lines += ["", f"% No table of {pair_kind} pairs at {point}: {entries[0].note}"]
     return "\n".join(lines) + "\n"
@@ -68,12 +80,16 @@ def escape_latex(text: str) -> str:
     return printable.translate(_LATEX_ESCAPES)
 
 
-def _format_float(evaluation: Evaluation, pair_kind: str, point: str, entries: list[PartialAuc]) -> list[str]:
+def _format_latex_table(evaluation: Evaluation, pair_kind: str, point: str, entries: list[PartialAuc]) -> list[str]:
     """Return a table with a row for each quality, the best first, and two columns for each comparator."""
-    comparators = list(map(escape_latex, evaluation.comparators))
-    qualities = dict.fromkeys(entry.quality for entry in entries)
-    rows = [[entry for entry in entries if entry.quality == quality] for quality in qualities]
-    rows.sort(key=lambda row: sum(entry.pauc_normalised or 0 for entry in row))
+    comparator_count = len(evaluation.comparators)
+    column_alignments = "l" + "rr" * comparator_count
+    comparator_titles = [rf"\multicolumn{{2}}{{c}}{{{escape_latex(name)}}}" for name in evaluation.comparators]
+    value_titles = ["pAUC", "Difference"] * comparator_count
+    rows = []
+    for quality, quality_entries in group_by_quality(entries).items():
+        cells = [_format_cells(entry) for entry in quality_entries]
+        rows.append(_format_row([escape_latex(quality), *cells]))
     caption = (
         rf"Normalised pAUC of the FNMR up to {DISCARD_LIMIT * 100:.0f}\% of comparisons discarded, at "
         rf"{_POINT_TITLES[point]}, on {pair_kind} pairs ({evaluation.describe_pairs(pair_kind)}). Lower is better. "
@@ -83,12 +99,12 @@ def _format_float(evaluation: Evaluation, pair_kind: str, point: str, entries: l
         r"\begin{table*}",
         r"\centering\footnotesize",
         rf"\caption{{{caption}}}",
-        rf"\begin{{tabular}}{{l{'rr' * len(comparators)}}}",
+        rf"\begin{{tabular}}{{{column_alignments}}}",
         r"\hline",
-        _format_row(["", *(rf"\multicolumn{{2}}{{c}}{{{name}}}" for name in comparators)]),
-        _format_row(["Quality", *["pAUC", "Difference"] * len(comparators)]),
+        _format_row(["", *comparator_titles]),
+        _format_row(["Quality", *value_titles]),
         r"\hline",
-        *(_format_row([escape_latex(row[0].quality), *map(_format_cells, row)]) for row in rows),
+        *rows,
         r"\hline",
         r"\end{tabular}",
         r"\end{table*}",
@@ -96,6 +112,7 @@ def _format_float(evaluation: Evaluation, pair_kind: str, point: str, entries: l
 
 
 def _format_cells(entry: PartialAuc) -> str:
+    """Return the two cells of one quality and comparator: the pAUC, and its difference from the best."""
     if entry.pauc_normalised is None:
         return "-- & --"
     if entry.quality == entry.best_quality:

@@ -136,7 +136,7 @@ def _identify_subjects(images: pa.Table, mated_pairs: np.ndarray, seed: int) -> 
     """Return a number for each image's subject. Without subjects, the images that mated pairs connect are one."""
     subjects = hash_subjects(images, seed)
     if images["subject"].null_count > 0 or len(np.unique(subjects)) == 1:
-        return find_first_members(len(images), mated_pairs.tolist())
+        return find_first_members(len(images), mated_pairs)
     return subjects
 
 

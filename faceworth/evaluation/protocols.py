@@ -7,8 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from faceworth import filesystem
+from faceworth.evaluation.id_tables import shorten_text
 from faceworth.evaluation.image_ids import AMBIGUOUS, match_ids, read_image_ids
-from faceworth.evaluation.pair_lists import read_pair_list
+from faceworth.evaluation.pair_lists import ListedPair, read_pair_list
 from faceworth.readers.pair_set import MATED_COLUMN, read_pair_set
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.options import PathLike
@@ -29,26 +30,15 @@ def load_protocol(reader: RunReader, path: PathLike | None) -> PairProtocol | No
     if path:
         return read_protocol(filesystem.normalize_path(path), read_image_ids(reader, "subject"))
     paths = {source["dataset"]: source["path"] for source in reader.run.inputs if source["kind"] == "pairs"}
-    return _load_input_protocol(reader, paths) if paths else None
+    if not paths:
+        return None
+    return _load_input_protocol(reader, paths)
 
 
 def read_protocol(path: str, images: pa.Table) -> PairProtocol:
     """Read a list of pairs. `images` has the run's dataset, sample_id, uri and subject. Raises FaceworthError."""
     pairs = read_pair_list(path)
-    ids = pa.chunked_array([[name for pair in pairs for name in (pair.left, pair.right)]])
-    datasets = pa.chunked_array([[pair.dataset for pair in pairs for _ in range(2)]])
-    rows = match_ids(ids, images, datasets).reshape(-1, 2)
-    is_matched = (rows >= 0).all(axis=1)
-    if not is_matched.any() and (rows == AMBIGUOUS).any():
-        example = ids[np.argmax(rows == AMBIGUOUS)]
-        raise FaceworthError(
-            f"{path}: ids like {example} fit several images; begin each with its data set or directory"
-        )
-    if not is_matched.any():
-        raise FaceworthError(
-            f"{path} has no pair of the run's images: it has ids like {str(ids[0])[:200]}, "
-            f"the run {images['sample_id'][0]}"
-        )
+    rows = _match_pairs(path, pairs, images)
     has_subjects = images["subject"].take(rows[rows >= 0]).null_count == 0
     has_same_subject = _compare_subjects(images, rows)
     if pairs[0].is_mated is None:
@@ -56,27 +46,53 @@ def read_protocol(path: str, images: pa.Table) -> PairProtocol:
             raise FaceworthError(f"{path} needs a column `mated`, because the run's images have no subjects")
         return PairProtocol(rows, has_same_subject, ("The list has no column `mated`, so the run's subjects decide.",))
     is_mated = np.array([pair.is_mated for pair in pairs], bool)
+    is_matched = (rows >= 0).all(axis=1)
     conflict_count = np.count_nonzero(is_matched & (is_mated != has_same_subject))
-    if has_subjects and conflict_count:
+    if has_subjects and conflict_count > 0:
         note = f"For {conflict_count:,} of its pairs, the run's subjects contradict the list, which is followed."
         return PairProtocol(rows, is_mated, (note,))
     return PairProtocol(rows, is_mated)
 
 
+def _match_pairs(path: str, pairs: list[ListedPair], images: pa.Table) -> np.ndarray:
+    """Return two results of `match_ids` for each pair. Raises FaceworthError if no pair has both of its images."""
+    ids = []
+    datasets = []
+    for pair in pairs:
+        ids += [pair.left, pair.right]
+        datasets += [pair.dataset, pair.dataset]
+    rows = match_ids(pa.chunked_array([ids]), images, pa.chunked_array([datasets])).reshape(-1, 2)
+    is_matched = (rows >= 0).all(axis=1)
+    if is_matched.any():
+        return rows
+    if AMBIGUOUS in rows:
+        ambiguous_id = ids[np.argmax(rows == AMBIGUOUS)]
+        raise FaceworthError(
+            f"{path}: ids like {ambiguous_id} fit several images; begin each with its data set or directory"
+        )
+    raise FaceworthError(
+        f"{path} has no pair of the run's images: it has ids like {shorten_text(ids[0])}, "
+        f"the run {images['sample_id'][0]}"
+    )
+
+
 def _load_input_protocol(reader: RunReader, paths: dict[str, str]) -> PairProtocol:
     """Return the pairs of .bin files, which are their consecutive images. `paths` has each data set's file."""
-    has_flags = MATED_COLUMN in next(reader.iter_tables()).column_names
-    images = read_image_ids(reader, "subject", MATED_COLUMN) if has_flags else read_image_ids(reader, "subject")
-    is_listed = pc.and_(pc.is_in(images["dataset"], pa.array(paths)), pc.utf8_is_digit(images["sample_id"]))
-    rows = np.flatnonzero(is_listed).reshape(-1, 2)
+    first_table = next(reader.iter_tables())
+    has_flags = MATED_COLUMN in first_table.column_names  # Runs of formats 1 and 2 do not store them.
+    columns = ["subject", MATED_COLUMN] if has_flags else ["subject"]
+    images = read_image_ids(reader, *columns)
+    is_of_pair_set = pc.is_in(images["dataset"], pa.array(list(paths)))
+    is_original = pc.utf8_is_digit(images["sample_id"])  # A variant's id has a suffix.
+    rows = np.flatnonzero(pc.and_(is_of_pair_set, is_original)).reshape(-1, 2)
     if has_flags:
-        return PairProtocol(rows, images[MATED_COLUMN].take(rows[:, 0]).cast(pa.bool_()).to_numpy())
-    # Runs of formats 1 and 2 do not store the flags.
-    if all(map(filesystem.is_file, paths.values())):
-        pair_sets = [read_pair_set(path) for path in paths.values()]
-        uris = [uri for table, _ in pair_sets for uri in table["uri"].to_pylist()]
-        if uris == images["uri"].take(rows.ravel()).to_pylist():
-            return PairProtocol(rows, np.concatenate([is_mated for _, is_mated in pair_sets]))
+        stored_flags = images[MATED_COLUMN].take(rows[:, 0])
+        return PairProtocol(rows, stored_flags.cast(pa.bool_()).to_numpy())
+
+    uris = images["uri"].take(rows.ravel()).to_pylist()
+    is_mated = _read_input_flags(list(paths.values()), uris)
+    if is_mated is not None:
+        return PairProtocol(rows, is_mated)
     note = (
         "The .bin input has moved or changed, so a pair counts as mated if any mated pairs connect its images; "
         "rerun on the file to follow its own flags."
@@ -84,9 +100,26 @@ def _load_input_protocol(reader: RunReader, paths: dict[str, str]) -> PairProtoc
     return PairProtocol(rows, _compare_subjects(images, rows), (note,))
 
 
+def _read_input_flags(paths: list[str], expected_uris: list[str]) -> np.ndarray | None:
+    """Return whether each pair of some .bin files is mated, or None unless their images are `expected_uris`."""
+    uris = []
+    flags = []
+    for path in paths:
+        if not filesystem.is_file(path):
+            return None
+        images, is_mated = read_pair_set(path)
+        uris += images["uri"].to_pylist()
+        flags.append(is_mated)
+    if uris != expected_uris:
+        return None
+    return np.concatenate(flags)
+
+
 def _compare_subjects(images: pa.Table, rows: np.ndarray) -> np.ndarray:
     """Return whether both images of each pair have the same data set and subject."""
-    left = images.take(np.maximum(rows[:, 0], 0))
-    right = images.take(np.maximum(rows[:, 1], 0))
-    is_equal = pc.and_(pc.equal(left["dataset"], right["dataset"]), pc.equal(left["subject"], right["subject"]))
-    return np.asarray(is_equal.fill_null(False))
+    valid_rows = np.maximum(rows, 0)  # A pair with an unmatched id is left out, so its result does not matter.
+    left = images.take(valid_rows[:, 0])
+    right = images.take(valid_rows[:, 1])
+    has_same_dataset = pc.equal(left["dataset"], right["dataset"])
+    has_same_name = pc.equal(left["subject"], right["subject"])
+    return np.asarray(pc.and_(has_same_dataset, has_same_name).fill_null(False))

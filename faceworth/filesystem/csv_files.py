@@ -10,6 +10,8 @@ import pyarrow as pa
 from faceworth import filesystem
 
 ESCAPED_FORMULA_PATTERN = r"^'([=+\-@'])"  # Replacing it with its group undoes the escaping of `write_csv`.
+_FORMULA_PREFIXES = ("=", "+", "-", "@")  # A spreadsheet evaluates such a cell, even after spaces.
+_ESCAPED_PREFIXES = ("\t", "\r", "'")  # The first two can start a formula too, and the third is the escape itself.
 
 
 def write_csv(tables: Iterable[pa.Table], path: str) -> int:
@@ -20,20 +22,35 @@ def write_csv(tables: Iterable[pa.Table], path: str) -> int:
         writer = csv.writer(text)
         for index, table in enumerate(tables):
             if index == 0:
-                writer.writerow(map(_format_cell, table.column_names))
-            writer.writerows(zip(*map(_format_column, table.columns), strict=True))
+                writer.writerow(_escape_formula(name) for name in table.column_names)
+            columns = [_format_column(column) for column in table.columns]
+            writer.writerows(zip(*columns, strict=True))
             row_count += len(table)
-        text.detach()
+        text.detach()  # Flushes, and leaves closing to `open_atomic`
     return row_count
 
 
-def _format_column(column: pa.ChunkedArray) -> Iterable[Any]:
-    is_numeric = pa.types.is_floating(column.type) or pa.types.is_integer(column.type)
-    return column.cast(pa.string()).to_pylist() if is_numeric else map(_format_cell, column.to_pylist())
+def _format_column(column: pa.ChunkedArray) -> list[str | None]:
+    """Return the text of each cell. Numbers are never escaped, so that a negative one stays a number."""
+    if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+        return column.cast(pa.string()).to_pylist()
+    return [_escape_formula(_format_value(value)) for value in column.to_pylist()]
 
 
-def _format_cell(value: Any) -> str:
-    if isinstance(value, list) and value and isinstance(value[0], float):
-        return "[" + " ".join(f"{number:.2f}" for number in value) + "]"
-    text = " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
-    return f"'{text}" if text.lstrip()[:1] in ("=", "+", "-", "@") or text[:1] in ("\t", "\r", "'") else text
+def _format_value(value: Any) -> str:
+    """Return the text of a value that is no number. A list is separated by spaces."""
+    if value is None:
+        return ""
+    if not isinstance(value, list):
+        return str(value)
+    if value and isinstance(value[0], float):
+        numbers = " ".join(f"{number:.2f}" for number in value)
+        return f"[{numbers}]"
+    return " ".join(str(item) for item in value)
+
+
+def _escape_formula(text: str) -> str:
+    """Return `text`, with a leading apostrophe if a spreadsheet could evaluate it."""
+    if text.lstrip().startswith(_FORMULA_PREFIXES) or text.startswith(_ESCAPED_PREFIXES):
+        return f"'{text}"
+    return text

@@ -9,9 +9,8 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import batched, pairwise
+from itertools import batched, pairwise, product
 from pathlib import Path
-from typing import Literal
 
 from faceworth import filesystem
 from faceworth.filesystem.prefetch import prefetch
@@ -20,19 +19,22 @@ from faceworth.schemas.job import PathRange
 from faceworth.schemas.skipped_files import SkipReason
 
 type _Predicate = Callable[[str], object]
+type _Inode = tuple[int, int]  # The device and the inode number
 type SkipCallback = Callable[[SkipReason, str], None]  # Receives the reason and the relative path
 
 _MIN_RANGE_COUNT = 16  # Enough listing tasks for one machine's threads
 _MAX_RANGE_COUNT = 128  # Each task lists the top directory again.
-_DIRECTORIES_PER_RANGE = 256
-_MAX_SPLIT_DEPTH = 4
+_DIRECTORIES_PER_RANGE = 256  # Enough work to outweigh the start of a task
+_MAX_SPLIT_DEPTH = 4  # Each level costs another round of listings before any task starts.
 _MAX_DEPTH = 200  # Below Python's recursion limit
 _MAX_SCANNED_FILES = 1000  # After as many files, the search for a directory's subdirectories stops.
+_MAX_QUOTED_PATH_LENGTH = 200  # In an error message
+_SYSTEM_DIRECTORIES = ("__MACOSX", "@eaDir", "lost+found")
 _UNBOUNDED = PathRange()
 
 # `os.stat` releases the GIL for a few microseconds if the inode is cached. Threads that call it concurrently switch
-# context at every file, which costs more than the call, so they take turns by batch. A batch that outlasts the timeout
-# is waiting for a disk or a network, and the other threads then overlap that latency.
+# context at every file, which costs more than the call, so they hold a lock for each batch. A batch that outlasts the
+# timeout is waiting for a disk or a network, and the other threads then overlap that latency.
 _stat_lock = threading.Lock()
 _STAT_BATCH_SIZE = 512
 _STAT_LOCK_TIMEOUT_SECONDS = 0.03
@@ -42,15 +44,24 @@ def _ignore_skip(_reason: SkipReason, _path: str) -> None:
     pass
 
 
+def _accept_all(_path: str) -> bool:
+    return True
+
+
+def _accept_none(_path: str) -> bool:
+    return False
+
+
 def walk_files(
     directory: str,
-    predicate: _Predicate = bool,
+    predicate: _Predicate = _accept_all,
     path_range: PathRange = _UNBOUNDED,
     on_skip: SkipCallback = _ignore_skip,
 ) -> Iterator[tuple[str, str]]:
     """Yield the relative path and change token of each file below `directory`, in a fixed order.
 
     Args:
+        directory: A local directory or a prefix in an object store. If it is missing, nothing is yielded.
         predicate: Selects files by their relative path.
         path_range: The part of the tree to walk.
         on_skip: Is called for each hidden entry and each special file, which are never yielded.
@@ -59,7 +70,7 @@ def walk_files(
         files = _walk_remote_files(directory, path_range, on_skip)
     else:
         files = _walk_local_files(directory, "", _Bounds.from_range(path_range), frozenset(), on_skip)
-    return (file for file in files if predicate(file[0]))
+    return ((path, change_token) for path, change_token in files if predicate(path))
 
 
 def list_files(directory: str) -> list[str]:
@@ -72,33 +83,63 @@ def split_directory(directory: str) -> list[PathRange]:
 
     Ranges begin at subdirectories, which are searched breadth-first until there are enough of them.
     """
-
-    def expand_path(path: str) -> list[str]:
-        return [f"{path}{name}/" for name in _list_subdirectories(f"{directory}/{path}")] or [path]
-
-    paths = [""]
-    for _ in range(_MAX_SPLIT_DEPTH):
-        expansions = prefetch(expand_path, paths, filesystem.get_io_concurrency(directory))
-        parents = paths
-        paths = [path for expansion in expansions for path in expansion]
-        if len(paths) >= _MIN_RANGE_COUNT or paths == parents:
-            break
-    range_count = min(max(len(paths) // _DIRECTORIES_PER_RANGE, _MIN_RANGE_COUNT), _MAX_RANGE_COUNT, len(paths))
-    bounds = [paths[index * len(paths) // range_count].removesuffix("/") for index in range(1, range_count)]
+    paths = _find_split_paths(directory)
+    range_count = max(len(paths) // _DIRECTORIES_PER_RANGE, _MIN_RANGE_COUNT)
+    range_count = min(range_count, _MAX_RANGE_COUNT, len(paths))
+    bounds = []
+    for range_index in range(1, range_count):
+        first_path = paths[range_index * len(paths) // range_count]
+        bounds.append(first_path.removesuffix("/"))
     return [PathRange(start, stop) for start, stop in pairwise(["", *bounds, ""])]
 
 
-def delete_directory(directory: str, keep: Callable[[str], bool] = lambda _: False) -> None:
+def _find_split_paths(directory: str) -> list[str]:
+    """Return the relative paths, each ending in a slash, of the first level that has enough subdirectories."""
+
+    def expand_path(path: str) -> list[str]:
+        names = _list_subdirectories(f"{directory}/{path}")
+        if not names:
+            return [path]
+        return [f"{path}{name}/" for name in names]
+
+    paths = [""]
+    for _ in range(_MAX_SPLIT_DEPTH):
+        parents = paths
+        paths = []
+        for children in prefetch(expand_path, parents, filesystem.get_io_concurrency(directory)):
+            paths += children
+        if len(paths) >= _MIN_RANGE_COUNT or paths == parents:
+            break
+    return paths
+
+
+def delete_directory(directory: str, keep: Callable[[str], bool] = _accept_none) -> None:
     """Delete `directory`, except for the direct children whose names satisfy `keep`."""
     if filesystem.is_remote(directory):
-        names = (name for name in list_files(directory) if not keep(name.partition("/")[0]))
-        filesystem.delete_files([f"{directory}/{name}" for name in names])
+        _delete_remote_directory(directory, keep)
     elif os.path.isdir(directory):
-        for child in Path(directory).iterdir():
-            if not keep(child.name):
-                shutil.rmtree(child) if child.is_dir() and not child.is_symlink() else child.unlink()
-        with suppress(OSError):
-            os.rmdir(directory)
+        _delete_local_directory(directory, keep)
+
+
+def _delete_remote_directory(directory: str, keep: Callable[[str], bool]) -> None:
+    paths = []
+    for relative_path in list_files(directory):
+        child_name, _, _ = relative_path.partition("/")
+        if not keep(child_name):
+            paths.append(f"{directory}/{relative_path}")
+    filesystem.delete_files(paths)
+
+
+def _delete_local_directory(directory: str, keep: Callable[[str], bool]) -> None:
+    for child in Path(directory).iterdir():
+        if keep(child.name):
+            continue
+        if child.is_dir() and not child.is_symlink():
+            shutil.rmtree(child)
+        else:
+            child.unlink()
+    with suppress(OSError):  # It is not empty if a child was kept.
+        os.rmdir(directory)
 
 
 def find_spelling(path: str) -> str:
@@ -106,17 +147,27 @@ def find_spelling(path: str) -> str:
     if path.isascii() or _is_visible(path):
         return path
     directory, _, name = path.rpartition("/")
-    forms: tuple[Literal["NFC", "NFD"], ...] = "NFC", "NFD"
-    parents = (
-        [unicodedata.normalize(form, directory) for form in forms]
-        if filesystem.is_remote(path)
-        else [find_spelling(directory)]
-    )
-    candidates = (f"{parent}/{unicodedata.normalize(form, name)}" for parent in parents for form in forms)
-    return next((other for other in candidates if _is_visible(other)), path)
+    for parent, normalized_name in product(_list_directory_candidates(directory), _list_unicode_forms(name)):
+        candidate = f"{parent}/{normalized_name}"
+        if _is_visible(candidate):
+            return candidate
+    return path
+
+
+def _list_directory_candidates(directory: str) -> list[str]:
+    """Return the forms in which `directory` may exist. An object store has no directories to look up."""
+    if filesystem.is_remote(directory):
+        return _list_unicode_forms(directory)
+    return [find_spelling(directory)]
+
+
+def _list_unicode_forms(text: str) -> list[str]:
+    """Return `text` in Unicode's composed form and in the decomposed one, which macOS writes."""
+    return [unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]
 
 
 def _is_visible(path: str) -> bool:
+    """Return whether `path` is a file or a local directory that this process may know of."""
     try:
         return filesystem.is_file(path) or os.path.isdir(path)
     except AccessDeniedError:  # A bucket's answer for a missing key, without the permission to list
@@ -125,40 +176,47 @@ def _is_visible(path: str) -> bool:
 
 def is_hidden(name: str) -> bool:
     """Return whether a file or directory of this name is hidden, or belongs to an operating system."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
+    return name.startswith(".") or name in _SYSTEM_DIRECTORIES
 
 
 def _list_subdirectories(prefix: str) -> list[str]:
     """Return the names of subdirectories of `prefix` in listing order. Any subset gives valid range bounds."""
     if filesystem.is_remote(prefix):
-        return sorted(_take_directories(filesystem.import_remote().list_children(prefix)), key=lambda name: f"{name}/")
+        names = _take_directories(filesystem.import_remote().list_children(prefix))
+        return sorted(names, key=lambda name: f"{name}/")  # An object store sorts whole keys.
     with os.scandir(prefix) as entries:
-        return sorted(_take_directories((entry.name, _is_directory(entry)) for entry in entries))
+        children = ((entry.name, _is_directory(entry)) for entry in entries)
+        return sorted(_take_directories(children))
 
 
 def _is_directory(entry: os.DirEntry[str]) -> bool:
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # `is_dir` raises for a circular link.
+    if entry.is_symlink():
+        return os.path.isdir(entry)  # `is_dir` raises for a circular link.
+    return entry.is_dir()
 
 
 def _take_directories(children: Iterator[tuple[str, bool]]) -> Iterator[str]:
+    """Yield the names of the visible directories among `children`, until _MAX_SCANNED_FILES files have passed."""
     file_count = 0
     for name, is_directory in children:
-        if is_directory and name and not is_hidden(name):
-            yield name
         if not is_directory:
             file_count += 1
+        elif name and not is_hidden(name):
+            yield name
         if file_count >= _MAX_SCANNED_FILES:
             return
 
 
 def _walk_remote_files(directory: str, path_range: PathRange, on_skip: SkipCallback) -> Iterator[tuple[str, str]]:
-    start_key = path_range.start and f"{path_range.start}/"
-    stop_key = path_range.stop and f"{path_range.stop}/"
+    """Walk the keys below `directory` in their lexicographic order."""
+    start_key = f"{path_range.start}/" if path_range.start else ""
+    stop_key = f"{path_range.stop}/" if path_range.stop else ""
     for name, change_token in filesystem.import_remote().walk_files(f"{directory}/", start_key):
         if stop_key and name >= stop_key:
             return
         components = name.split("/")
-        if name < start_key or not components[-1]:  # An empty file name is a directory placeholder.
+        is_directory_placeholder = components[-1] == ""
+        if name < start_key or is_directory_placeholder:
             continue
         if any(map(is_hidden, components)):
             on_skip(SkipReason.HIDDEN, name)
@@ -168,27 +226,38 @@ def _walk_remote_files(directory: str, path_range: PathRange, on_skip: SkipCallb
 
 @dataclass(frozen=True)
 class _Bounds:
-    """The components of a PathRange's bounds, relative to the directory that is being walked."""
+    """The components of a PathRange's bounds, relative to the directory that is being walked. Empty is unbounded."""
 
     start: list[str]
     stop: list[str]
 
     @classmethod
     def from_range(cls, path_range: PathRange) -> "_Bounds":
-        return cls(*(bound.split("/") if bound else [] for bound in (path_range.start, path_range.stop)))
+        """Return the bounds in the top directory."""
+        start = path_range.start.split("/") if path_range.start else []
+        stop = path_range.stop.split("/") if path_range.stop else []
+        return cls(start, stop)
 
     def select_names(self, names: list[str]) -> list[str]:
-        if not (self.start or self.stop):
-            return names
-        return [name for name in names if [name] >= self.start[:1] and (not self.stop or [name] < self.stop)]
+        """Return the `names` of those entries that are within the bounds, wholly or in part."""
+        if self.start:
+            names = [name for name in names if name >= self.start[0]]
+        if self.stop:
+            # Comparing lists keeps the directory that the bound lies inside of, but not the one that it names.
+            names = [name for name in names if [name] < self.stop]
+        return names
 
     def enter_directory(self, name: str) -> "_Bounds":
-        return _Bounds(*(bound[1:] if bound[:1] == [name] else [] for bound in (self.start, self.stop)))
+        """Return the bounds within the subdirectory `name`. Only a bound that lies inside of it still applies."""
+        start = self.start[1:] if self.start[:1] == [name] else []
+        stop = self.stop[1:] if self.stop[:1] == [name] else []
+        return _Bounds(start, stop)
 
 
 def _walk_local_files(
-    directory: str, prefix: str, bounds: _Bounds, ancestors: frozenset[tuple[int, int]], on_skip: SkipCallback
+    directory: str, prefix: str, bounds: _Bounds, ancestors: frozenset[_Inode], on_skip: SkipCallback
 ) -> Iterator[tuple[str, str]]:
+    """Walk `directory`, whose relative path is `prefix` and whose parents are `ancestors`."""
     try:
         directory_status = os.stat(directory)
         names = os.listdir(directory)
@@ -198,7 +267,8 @@ def _walk_local_files(
     if inode in ancestors:  # A symbolic link to a parent
         return
     if len(ancestors) > _MAX_DEPTH:
-        raise FaceworthError(f"{directory[:200]}... is nested deeper than the limit of {_MAX_DEPTH} directories")
+        path_start = directory[:_MAX_QUOTED_PATH_LENGTH]
+        raise FaceworthError(f"{path_start}... is nested deeper than the limit of {_MAX_DEPTH} directories")
     visible_names = []
     for name in bounds.select_names(names):
         if is_hidden(name):

@@ -16,18 +16,23 @@ from typing import Any
 import pyarrow as pa
 from apache_beam.options.pipeline_options import GoogleCloudOptions, PipelineOptions, S3Options
 
-MAX_CONNECTIONS = 128
+MAX_CONNECTIONS = 128  # Several threads' concurrent requests. botocore's default of 10 would serialise them.
 _MAX_DECODED_OBJECTS = 8  # Each occupies temporary disk space.
+_ANONYMOUS_TOKEN = "anon"
 
 
 @dataclass(frozen=True)
 class ListingPage:
+    """The response to one listing request."""
+
     files: list[tuple[str, str]]  # Each key and its change token
-    prefixes: list[str]
+    prefixes: list[str]  # With a delimiter: the keys of the subdirectories
 
 
 @dataclass(frozen=True)
 class ObjectInfo:
+    """An object's metadata."""
+
     change_token: str
     is_gzip_encoded: bool = False  # Then the size and the ranges of the stored bytes are not those of the contents.
 
@@ -38,18 +43,26 @@ class GcsStore:
     extra = "gcp"
 
     def __init__(self, options: PipelineOptions) -> None:
-        from apache_beam.internal.gcp import auth
         from gcsfs.core import GCSFileSystem  # The package's default class also opens a gRPC channel.
 
-        cloud = options.view_as(GoogleCloudOptions)
-        is_anonymous = cloud.no_auth or "STORAGE_EMULATOR_HOST" in os.environ  # As in Google's own clients
-        credentials = None if is_anonymous else auth.get_service_credentials(options)
-        token = credentials.get_google_auth_credentials() if credentials else "anon"
-        create_client = partial(
-            GCSFileSystem, cloud.project or "", token=token, use_listings_cache=False, skip_instance_cache=True
-        )
+        project = options.view_as(GoogleCloudOptions).project or ""
+        token = self._get_token(options)
+        create_client = partial(GCSFileSystem, project, token=token, use_listings_cache=False, skip_instance_cache=True)
         self.client = create_client()
         self._range_client = create_client(session_kwargs={"auto_decompress": False})  # A part of a gzip stream
+
+    @staticmethod
+    def _get_token(options: PipelineOptions) -> Any:
+        """Return Beam's credentials, or gcsfs's token for anonymous access."""
+        from apache_beam.internal.gcp import auth
+
+        uses_emulator = "STORAGE_EMULATOR_HOST" in os.environ  # Google's own clients send it no credentials either.
+        if options.view_as(GoogleCloudOptions).no_auth or uses_emulator:
+            return _ANONYMOUS_TOKEN
+        credentials = auth.get_service_credentials(options)
+        if not credentials:
+            return _ANONYMOUS_TOKEN
+        return credentials.get_google_auth_credentials()
 
     @staticmethod
     def get_error_types() -> tuple[type[Exception], ...]:
@@ -62,16 +75,18 @@ class GcsStore:
 
     def get_info(self, path: str) -> ObjectInfo:
         """Request an object's metadata."""
-        item = self.client.call("GET", "b/{}/o/{}", *split_path(path), json_out=True)
-        return ObjectInfo(self._format_change_token(item), item.get("contentEncoding", "").lower() == "gzip")
+        bucket, key = split_path(path)
+        item = self.client.call("GET", "b/{}/o/{}", bucket, key, json_out=True)
+        is_gzip_encoded = item.get("contentEncoding", "").lower() == "gzip"
+        return ObjectInfo(self._format_change_token(item), is_gzip_encoded)
 
     def read_range(self, path: str, start: int, stop: int | None) -> bytes:
         """Return `[start:stop]` of an object's contents. Unless it is gzip-encoded, that takes one request."""
         from gcsfs.retry import HttpError
 
-        span = f"bytes={start}-{'' if stop is None else stop - 1}"
+        byte_range = f"bytes={start}-" if stop is None else f"bytes={start}-{stop - 1}"
         try:
-            headers, data = self._range_client.call("GET", self.client.url(path), headers={"Range": span})
+            headers, data = self._range_client.call("GET", self.client.url(path), headers={"Range": byte_range})
             # For an encoded object, the service sends a range of the compressed bytes, or ignores the range.
             if "Content-Range" in headers and headers.get("Content-Encoding", "identity") == "identity":
                 return data
@@ -80,11 +95,15 @@ class GcsStore:
                 raise
             if not self.get_info(path).is_gzip_encoded:
                 return b""
-        return self.download_contents(path, self.get_info(path))[start:stop].to_pybytes()
+        contents = self.download_contents(path, self.get_info(path))
+        return contents[start:stop].to_pybytes()
 
     @lru_cache(_MAX_DECODED_OBJECTS)  # noqa: B019  A store lives as long as its process.
     def download_contents(self, path: str, _info: ObjectInfo) -> pa.Buffer:
-        """Return an object's decompressed contents, mapped from a temporary file that is already unlinked."""
+        """Return an object's decompressed contents, mapped from a temporary file that is already unlinked.
+
+        `_info` is a part of the cache key, so that a replaced object is downloaded again.
+        """
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
             self.client.get_file(path, f"{directory}/contents", concurrency=1)
             with pa.memory_map(f"{directory}/contents") as file:
@@ -104,7 +123,8 @@ class GcsStore:
 
     @staticmethod
     def _format_change_token(item: dict[str, Any]) -> str:
-        return f"{item['size']}:{datetime.fromisoformat(item['updated']).timestamp()}"
+        update_time = datetime.fromisoformat(item["updated"])
+        return f"{item['size']}:{update_time.timestamp()}"
 
 
 class S3Store:
@@ -161,16 +181,20 @@ class S3Store:
             parameters = {name: value for name, value in query.items() if value}
             page = self.client.call_s3("list_objects_v2", Bucket=bucket, **parameters)
             files = [(item["Key"], f"{item['Size']}:{item['ETag']}") for item in page.get("Contents", [])]
-            yield ListingPage(files, [item["Prefix"] for item in page.get("CommonPrefixes", [])])
+            prefixes = [item["Prefix"] for item in page.get("CommonPrefixes", [])]
+            yield ListingPage(files, prefixes)
             query["ContinuationToken"] = page.get("NextContinuationToken")
             if not query["ContinuationToken"]:
                 return
 
 
-STORE_TYPES: dict[str, type[GcsStore | S3Store]] = {"gs": GcsStore, "s3": S3Store}
+type ObjectStore = GcsStore | S3Store
+
+STORE_TYPES: dict[str, type[ObjectStore]] = {"gs": GcsStore, "s3": S3Store}
 
 
 def split_path(path: str) -> tuple[str, str]:
     """Return the bucket and the key of a gs:// or s3:// path."""
-    bucket, _, key = path.partition("://")[2].partition("/")
+    _, _, location = path.partition("://")
+    bucket, _, key = location.partition("/")
     return bucket, key

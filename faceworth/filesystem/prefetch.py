@@ -21,3 +21,9 @@ def prefetch[A, B](function: Callable[[A], B], items: Iterable[A], thread_count:
                 yield futures.popleft().result()
         while futures:
             yield futures.popleft().result()
+
+
+def call_concurrently[A](function: Callable[[A], object], items: Iterable[A], thread_count: int) -> None:
+    """Call `function` on each item in `thread_count` threads, and wait for all calls. The first error propagates."""
+    for _ in prefetch(function, items, thread_count):
+        pass

@@ -4,27 +4,28 @@ The clients retry. A missing object raises FileNotFoundError, and any other fail
 """
 
 import errno
-import io
 import json
 import os
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from itertools import groupby
-from typing import IO, Any
+from typing import IO
 
+import pyarrow as pa
 from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.options.value_provider import RuntimeValueProvider
 
-from faceworth.filesystem.object_stores import STORE_TYPES, GcsStore, ListingPage, ObjectInfo, S3Store, split_path
+from faceworth.filesystem import parse_file_size
+from faceworth.filesystem.object_stores import STORE_TYPES, GcsStore, ListingPage, ObjectInfo, ObjectStore, split_path
 from faceworth.filesystem.prefetch import prefetch
 from faceworth.schemas.errors import AccessDeniedError, FaceworthError, StorageError
 from faceworth.schemas.limits import CONCURRENT_REQUESTS
 
-_READ_AHEAD_BYTES = 4 << 20
+_MAX_CACHED_STORES = 4  # Both schemes, with the current options and the previous ones
 _MIN_PATHS_PER_PAGE = 20  # A page of 1,000 names costs about as much as this many requests for one object.
 _MAX_CAUSE_LENGTH = 300  # A server's error may be a whole HTML page.
 # The clients raise ValueError for a bad request or endpoint.
@@ -38,20 +39,23 @@ _creation_lock = threading.Lock()
 def get_storage_options() -> PipelineOptions:
     """Return the options that Beam has set for this process's file systems."""
     if FileSystems._pipeline_options is None:
-        FileSystems.set_options(PipelineOptions([], **RuntimeValueProvider.runtime_options or {}))
+        runtime_options = RuntimeValueProvider.runtime_options or {}
+        FileSystems.set_options(PipelineOptions([], **runtime_options))
     return FileSystems._pipeline_options
 
 
 def export_options() -> str:
     """Return this process's storage options as JSON, for `import_options` in a child process."""
     values = get_storage_options().get_all_options(drop_default=True)
-    return json.dumps({name: value for name, value in values.items() if isinstance(value, str | bool | int)})
+    scalar_values = {name: value for name, value in values.items() if isinstance(value, str | bool | int)}
+    return json.dumps(scalar_values)
 
 
 def import_options(options_json: str) -> None:
     """Use `options_json`, unless this process already has options."""
     if FileSystems._pipeline_options is None:
-        FileSystems.set_options(PipelineOptions([], **json.loads(options_json)))
+        values = json.loads(options_json)
+        FileSystems.set_options(PipelineOptions([], **values))
 
 
 def read_bytes(path: str, start: int = 0, length: int = -1) -> bytes:
@@ -61,7 +65,9 @@ def read_bytes(path: str, start: int = 0, length: int = -1) -> bytes:
     with _open_store(path, "read") as store:
         if length > 0:
             return store.read_range(path, start, start + length)
-        return store.read_range(path, start, None) if start else store.client.cat_file(path)
+        if start > 0:
+            return store.read_range(path, start, None)
+        return store.client.cat_file(path)
 
 
 def try_read_files(paths: Iterable[str]) -> dict[str, bytes]:
@@ -69,20 +75,25 @@ def try_read_files(paths: Iterable[str]) -> dict[str, bytes]:
     results: dict[str, object] = {}
     for group in _group_by_bucket(paths):
         with _open_store(group[0], "read") as store:
-            results.update(zip(group, store.client.cat_ranges(group, None, None, on_error="return"), strict=True))
+            group_results = store.client.cat_ranges(group, None, None, on_error="return")
+        results.update(zip(group, group_results, strict=True))
     return {path: data for path, data in results.items() if isinstance(data, bytes)}
 
 
 def open_file(path: str) -> IO[bytes]:
     """Open an object for reading by ranges. One that is stored gzip-encoded is downloaded instead."""
     info = _get_info(path)
+    from faceworth.filesystem.range_file import open_range_file  # Imports fsspec, which only the extras install
+
     with _open_store(path, "read") as store:
         if info.is_gzip_encoded and isinstance(store, GcsStore):
             contents = store.download_contents(path, info)
-            reader = _RangeReader(lambda start, length: contents[start : start + length].to_pybytes(), len(contents))
-        else:
-            reader = _RangeReader(partial(read_bytes, path), int(info.change_token.partition(":")[0]))
-    return io.BufferedReader(reader, _READ_AHEAD_BYTES)
+            return open_range_file(path, len(contents), partial(_read_buffer, contents))
+    return open_range_file(path, parse_file_size(info.change_token), partial(read_bytes, path))
+
+
+def _read_buffer(buffer: pa.Buffer, start: int, length: int) -> bytes:
+    return buffer.slice(start, length).to_pybytes()
 
 
 def get_change_token(path: str) -> str:
@@ -98,24 +109,32 @@ def get_change_tokens(paths: Iterable[str]) -> dict[str, str]:
     """
     change_tokens: dict[str, str] = {}
     for group in _group_by_bucket(paths):
-        tokens = _list_change_tokens(group)
-        unlisted_paths = [path for path in group if path not in tokens]
-        results = prefetch(_try_get_change_token, unlisted_paths, CONCURRENT_REQUESTS)
-        denials = []
-        for path, result in zip(unlisted_paths, results, strict=True):
-            if isinstance(result, AccessDeniedError):
-                denials.append(result)
-            tokens[path] = result if isinstance(result, str) else ""
-        if denials:
-            allowed_paths = [path for path in group if tokens[path]]
-            if not allowed_paths:
-                raise denials[0]
-            get_change_token(allowed_paths[0])  # Raises if the credentials have expired meanwhile
-        change_tokens |= tokens
+        change_tokens |= _get_bucket_change_tokens(group)
+    return change_tokens
+
+
+def _get_bucket_change_tokens(paths: list[str]) -> dict[str, str]:
+    """Return `get_change_tokens` of one bucket's sorted `paths`."""
+    change_tokens = _list_change_tokens(paths)
+    unlisted_paths = [path for path in paths if path not in change_tokens]
+    results = prefetch(_try_get_change_token, unlisted_paths, CONCURRENT_REQUESTS)
+    denials = []
+    for path, result in zip(unlisted_paths, results, strict=True):
+        if isinstance(result, AccessDeniedError):
+            denials.append(result)
+            change_tokens[path] = ""
+        else:
+            change_tokens[path] = result
+    if denials:
+        allowed_paths = [path for path in paths if change_tokens[path]]
+        if not allowed_paths:
+            raise denials[0]
+        get_change_token(allowed_paths[0])  # Raises if the credentials have expired meanwhile
     return change_tokens
 
 
 def _try_get_change_token(path: str) -> str | AccessDeniedError:
+    """Return the change token, an empty string for a missing object, or the error of a denied request."""
     try:
         return get_change_token(path)
     except FileNotFoundError:
@@ -127,19 +146,26 @@ def _try_get_change_token(path: str) -> str | AccessDeniedError:
 def _list_change_tokens(paths: list[str]) -> dict[str, str]:
     """Return the tokens of those of a bucket's sorted `paths` that are close enough for a listing to save requests."""
     change_tokens: dict[str, str] = {}
-    remaining = paths
+    remaining_paths = paths
     with suppress(StorageError):  # The credentials may permit only reading.
-        while len(remaining) >= _MIN_PATHS_PER_PAGE:
-            prefix = os.path.commonprefix(remaining)
-            start_key = split_path(remaining[0])[1][:-1]
-            root = prefix.removesuffix(split_path(prefix)[1])
-            page = {root + key: token for key, token in next(_list_pages(prefix, start_key, "")).files}
-            found = {path: page[path] for path in remaining if path in page}
-            change_tokens |= found
-            if len(found) < _MIN_PATHS_PER_PAGE:
+        while len(remaining_paths) >= _MIN_PATHS_PER_PAGE:
+            page_tokens = _list_first_page(remaining_paths)
+            found_tokens = {path: page_tokens[path] for path in remaining_paths if path in page_tokens}
+            change_tokens |= found_tokens
+            if len(found_tokens) < _MIN_PATHS_PER_PAGE:
                 break
-            remaining = remaining[bisect_right(remaining, max(page)) :]
+            next_index = bisect_right(remaining_paths, max(page_tokens))
+            remaining_paths = remaining_paths[next_index:]
     return change_tokens
+
+
+def _list_first_page(paths: list[str]) -> dict[str, str]:
+    """Return each change token by path, on the page that begins at the first of the sorted `paths`."""
+    _, first_key = split_path(paths[0])
+    start_key = first_key[:-1]  # S3 lists only the keys after it.
+    page = next(_list_pages(os.path.commonprefix(paths), start_key, delimiter=""))
+    bucket_uri = _get_bucket_uri(paths[0])
+    return {f"{bucket_uri}/{key}": change_token for key, change_token in page.files}
 
 
 def upload_file(local_path: str, path: str) -> None:
@@ -162,68 +188,54 @@ def delete_file(path: str) -> None:
 
 def walk_files(prefix: str, start_name: str) -> Iterator[tuple[str, str]]:
     """Yield the name and change token of each file below `prefix`. Names before `start_name` may be omitted."""
-    key = split_path(prefix)[1]
-    for page in _list_pages(prefix, start_name and key + start_name, ""):
-        yield from ((name.removeprefix(key), change_token) for name, change_token in sorted(page.files))
+    _, key_prefix = split_path(prefix)
+    start_key = key_prefix + start_name if start_name else ""
+    for page in _list_pages(prefix, start_key, delimiter=""):
+        for key, change_token in sorted(page.files):
+            yield key.removeprefix(key_prefix), change_token
 
 
 def list_children(prefix: str) -> Iterator[tuple[str, bool]]:
     """Yield each child's name and whether it is a directory."""
-    key = split_path(prefix)[1]
-    for page in _list_pages(prefix, "", "/"):
-        yield from ((name.removeprefix(key).removesuffix("/"), True) for name in page.prefixes)
-        yield from ((name.removeprefix(key), False) for name, _ in page.files)
-
-
-class _RangeReader(io.RawIOBase):
-    def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
-        self._read_range = read_range
-        self._size = size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
-        position = origins[whence] + offset
-        if position < 0:
-            raise OSError(errno.EINVAL, "negative position")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        length = min(len(buffer), self._size - self._position)
-        data = self._read_range(self._position, length) if length > 0 else b""
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+    _, key_prefix = split_path(prefix)
+    for page in _list_pages(prefix, start_key="", delimiter="/"):
+        for directory_key in page.prefixes:
+            yield directory_key.removeprefix(key_prefix).removesuffix("/"), True
+        for key, _ in page.files:
+            yield key.removeprefix(key_prefix), False
 
 
 def _get_info(path: str) -> ObjectInfo:
     with _open_store(path, "find") as store:
-        if not split_path(path)[1]:
+        _, key = split_path(path)
+        if not key:  # A bucket is no file.
             raise FileNotFoundError
         return store.get_info(path)
 
 
 def _list_pages(prefix: str, start_key: str, delimiter: str) -> Iterator[ListingPage]:
+    bucket, key_prefix = split_path(prefix)
     with _open_store(prefix, "list", requires_bucket=True) as store:
-        yield from store.list_pages(*split_path(prefix), start_key, delimiter)
+        yield from store.list_pages(bucket, key_prefix, start_key, delimiter)
 
 
 def _group_by_bucket(paths: Iterable[str]) -> Iterator[list[str]]:
     """Yield the sorted paths of each bucket."""
-    return (list(group) for _, group in groupby(sorted(paths), lambda path: path.split("/")[:3]))
+    for _, group in groupby(sorted(paths), _get_bucket_uri):
+        yield list(group)
+
+
+def _get_bucket_uri(path: str) -> str:
+    """Return the scheme and the bucket of `path`, as in `gs://bucket`."""
+    scheme, _, _ = path.partition("://")
+    bucket, _ = split_path(path)
+    return f"{scheme}://{bucket}"
 
 
 @contextmanager
-def _open_store(path: str, verb: str, requires_bucket: bool = False) -> Iterator[GcsStore | S3Store]:
+def _open_store(path: str, verb: str, requires_bucket: bool = False) -> Iterator[ObjectStore]:
     """Yield the process's client for `path`, and convert its errors."""
-    scheme = path.partition("://")[0]
+    scheme, _, _ = path.partition("://")
     if scheme not in STORE_TYPES:
         raise FaceworthError(f"{path}: only gs:// and s3:// are supported; mount other storage as a directory")
     try:
@@ -234,7 +246,8 @@ def _open_store(path: str, verb: str, requires_bucket: bool = False) -> Iterator
         raise FaceworthError(f"{scheme}:// paths require faceworth's {STORE_TYPES[scheme].extra} extra") from None
     except FileNotFoundError:
         if requires_bucket:
-            raise StorageError(f"cannot {verb} {path}: there is no bucket {split_path(path)[0]}") from None
+            bucket, _ = split_path(path)
+            raise StorageError(f"cannot {verb} {path}: there is no bucket {bucket}") from None
         raise FileNotFoundError(errno.ENOENT, "no such file", path) from None
     except _COMMON_ERROR_TYPES + STORE_TYPES[scheme].get_error_types() as error:
         raise _convert_error(error, f"cannot {verb} {path}", scheme) from error
@@ -242,7 +255,8 @@ def _open_store(path: str, verb: str, requires_bucket: bool = False) -> Iterator
 
 def _convert_error(error: Exception, summary: str, scheme: str) -> StorageError:
     """Return the error of a failed request, with its remedy."""
-    cause = " ".join(str(error).split())[:_MAX_CAUSE_LENGTH].rstrip(".")
+    one_line_message = " ".join(str(error).split())
+    cause = one_line_message[:_MAX_CAUSE_LENGTH].rstrip(".")
     payment_remedy = f"set {_REQUESTER_PAYS_SETTINGS[scheme]} in the environment to accept its charges"
     if "requester pays" in cause.lower():
         return StorageError(f"{summary}: it is in a requester-pays bucket; {payment_remedy}")
@@ -250,12 +264,12 @@ def _convert_error(error: Exception, summary: str, scheme: str) -> StorageError:
         return AccessDeniedError(f"{summary}: {cause}. {_DENIAL_REMEDY}. For a requester-pays bucket, {payment_remedy}")
     if cause.startswith("Forbidden"):
         return AccessDeniedError(f"{summary}: {cause}. {_DENIAL_REMEDY}")
-    remedy = (
-        "Check the credentials" if "credentials" in cause.lower() else "Rerun to resume when the storage is available"
-    )
-    return StorageError(f"{summary}: {cause}. {remedy}")
+    if "credentials" in cause.lower():
+        return StorageError(f"{summary}: {cause}. Check the credentials")
+    return StorageError(f"{summary}: {cause}. Rerun to resume when the storage is available")
 
 
-@lru_cache(4)
-def _create_store(scheme: str, options: PipelineOptions, _process_id: int) -> GcsStore | S3Store:
+@lru_cache(_MAX_CACHED_STORES)
+def _create_store(scheme: str, options: PipelineOptions, _process_id: int) -> ObjectStore:
+    """Create a store once in each process: a forked child cannot use its parent's connections."""
     return STORE_TYPES[scheme](options)

@@ -9,7 +9,7 @@ from faceworth.schemas.errors import StorageError
 
 PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 _DISK_FULL_CODES = (errno.ENOSPC, errno.EDQUOT)
-MAX_ATTEMPTS = 5
+MAX_ATTEMPTS = 5  # After the first. They outlast a short outage of a network mount.
 _FIRST_DELAY_SECONDS = 0.25  # It doubles, so the attempts span 4 seconds.
 
 
@@ -37,6 +37,7 @@ def call_with_retry[T](action: Callable[[], T], description: str) -> T:
 
 
 def _is_transient(error: BaseException) -> bool:
+    """Return whether `error` is an I/O error that another attempt may not have."""
     if not isinstance(error, OSError) or isinstance(error, PERMANENT_ERRORS):
         return False
     return error.errno not in _DISK_FULL_CODES

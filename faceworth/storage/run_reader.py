@@ -111,7 +111,7 @@ def list_digest_columns(run: Run) -> list[str]:
     return ["image_digest"] if run.format_version > 1 else []
 
 
-def hash_subjects(labels: pa.Table, seed: int) -> np.ndarray:
+def hash_subjects(labels: pa.Table, seed: int | str) -> np.ndarray:
     """Return a 64-bit hash of each row's `dataset` and `subject`. Each `seed` gives independent hashes."""
     names = pc.binary_join_element_wise(labels["dataset"], labels["subject"].fill_null(""), "\0")
     encoded_names = names.combine_chunks().dictionary_encode()

@@ -35,33 +35,32 @@ def test_areas_equal_the_reference_implementation(data_directory):
 @pytest.mark.parametrize("seed", range(5))
 def test_d_prime_and_eer_curves_equal_a_recount_at_each_step(seed):
     random = np.random.default_rng(seed)
-    mated, non_mated = (
-        edc.Comparisons(random.normal(mean, 1, count), random.integers(0, 50, count))
-        for mean, count in ((2, 800), (0, 3000))
-    )
-    pairs = {"mated": mated, "non_mated": non_mated}
-    d_primes, eers = edc.compute_d_prime_curve(**pairs), edc.compute_eer_curve(**pairs)
+    mated = edc.Comparisons(random.normal(2, 1, 800), random.integers(0, 50, 800))
+    non_mated = edc.Comparisons(random.normal(0, 1, 3000), random.integers(0, 50, 3000))
+    d_primes = edc.compute_d_prime_curve(mated=mated, non_mated=non_mated)
+    eers = edc.compute_eer_curve(mated=mated, non_mated=non_mated)
     assert len(eers.values) > 10
     for discard, d_prime, eer in zip(d_primes.discard_fractions, d_primes.values, eers.values, strict=True):
         min_rank = np.sort(mated.ranks)[round(discard * 800)]
-        mated_scores, non_mated_scores = (side.scores[side.ranks >= min_rank] for side in (mated, non_mated))
-        assert d_prime == pytest.approx(
-            (mated_scores.mean() - non_mated_scores.mean()) / np.sqrt(mated_scores.var() + non_mated_scores.var())
-        )
-        assert eer == pytest.approx(
-            min(max((mated_scores < t).mean(), (non_mated_scores >= t).mean()) for t in mated_scores), abs=0.003
-        )
+        mated_scores = mated.scores[mated.ranks >= min_rank]
+        non_mated_scores = non_mated.scores[non_mated.ranks >= min_rank]
+        combined_std = np.sqrt(mated_scores.var() + non_mated_scores.var())
+        assert d_prime == pytest.approx((mated_scores.mean() - non_mated_scores.mean()) / combined_std)
+        thresholds = mated_scores[:, None]
+        fnmr = (mated_scores < thresholds).mean(axis=1)
+        fmr = (non_mated_scores >= thresholds).mean(axis=1)
+        assert eer == pytest.approx(np.maximum(fnmr, fmr).min(), abs=0.003)
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_no_quality_beats_the_best_curve(seed):
+def test_no_quality_has_a_smaller_area_than_the_oracle(seed):
     random = np.random.default_rng(seed)
-    errors = random.random(300) < 0.1
-    qualities = random.normal(size=300) - seed * errors
-    assert (
-        edc.compute_oracle_curve(errors).compute_area()
-        <= edc.compute_error_curve(edc.rank_qualities(qualities), errors).compute_area() + 1e-12
-    )
+    is_error = random.random(300) < 0.1
+    qualities = random.normal(size=300)
+    qualities[is_error] -= seed
+    oracle_area = edc.compute_oracle_curve(is_error).compute_area()
+    area = edc.compute_error_curve(edc.rank_qualities(qualities), is_error).compute_area()
+    assert oracle_area <= area + 1e-12
 
 
 def test_thresholds_give_their_operating_points():

@@ -10,8 +10,11 @@ from faceworth.evaluation.image_ids import AMBIGUOUS, UNMATCHED, match_ids
 
 
 def create_images(*qualified_ids):
-    datasets, _, sample_ids = zip(*(name.partition("/") for name in qualified_ids), strict=True)
-    return pa.table({"dataset": datasets, "sample_id": sample_ids, "uri": [f"/data/{name}" for name in qualified_ids]})
+    rows = []
+    for qualified_id in qualified_ids:
+        dataset, _, sample_id = qualified_id.partition("/")
+        rows.append({"dataset": dataset, "sample_id": sample_id, "uri": f"/data/{qualified_id}"})
+    return pa.Table.from_pylist(rows)
 
 
 def read_scores(tmp_path, text, images, name="other"):
@@ -60,7 +63,7 @@ def test_scores_are_read_in_any_form(tmp_path, text):
         ("dataset,sample_id,score\nc,s/2.jpg,1\n", "data set c, the run a, b"),
     ],
 )
-def test_unclear_scores_are_an_error(tmp_path, text, message):
+def test_ambiguous_scores_are_an_error(tmp_path, text, message):
     with pytest.raises(FaceworthError, match=message):
         read_scores(tmp_path, text, TWO_DATASETS)
 
@@ -91,14 +94,19 @@ def test_id_names_only_one_image(ids, expected):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_any_spelling_of_a_path_matches_its_image(seed):
+def test_any_form_of_a_path_matches_its_image(seed):
     random = np.random.default_rng(seed)
-    paths = ["/".join([*random.choice(["x", "y.z", "é"], random.integers(0, 4)), f"n.{n}"]) for n in range(200)]
+    paths = []
+    for index in range(200):
+        directories = random.choice(["x", "y.z", "é"], random.integers(0, 4))
+        paths.append("/".join([*directories, f"n.{index}"]))
     images = create_images(*(f"d/{path}.jpg" for path in paths))
     ids = []
     for path in paths:
         components = f"/home/copy/{path}".split("/")
-        ids.append("/".join(components[random.integers(len(components)) :]) + random.choice(["", ".jpg", ".PNG"]))
+        start = random.integers(len(components))
+        extension = random.choice(["", ".jpg", ".PNG"])
+        ids.append("/".join(components[start:]) + extension)
     ids = [unicodedata.normalize(random.choice(["NFC", "NFD"]), name) for name in ids]
     assert match_ids(pa.chunked_array([ids]), images).tolist() == list(range(200))
 

@@ -85,7 +85,8 @@ def test_bin_input_keeps_a_non_mated_pair_that_mated_pairs_connect(dataset, monk
     faceworth.score(path, dataset.output_directory, detector="none", comparators=dataset.options["comparators"])
 
     def count_pairs():
-        return tuple(map(len, faceworth.evaluate(dataset.output_directory).scores["protocol", "tiny"]))
+        mated_scores, non_mated_scores = faceworth.evaluate(dataset.output_directory).scores["protocol", "tiny"]
+        return len(mated_scores), len(non_mated_scores)
 
     with monkeypatch.context() as patch:
         patch.setattr("faceworth.evaluation.protocols.MATED_COLUMN", "absent")  # As in a run of format 2
@@ -96,36 +97,38 @@ def test_bin_input_keeps_a_non_mated_pair_that_mated_pairs_connect(dataset, monk
 
 
 def test_bin_input_and_a_table_give_the_same_figures_from_the_output_of_score(tmp_path):
-    dataset, random = SyntheticDataset(tmp_path, subject_count=30, images_per_subject=6), np.random.default_rng(0)
+    dataset = SyntheticDataset(tmp_path, subject_count=30, images_per_subject=6)
+    random = np.random.default_rng(0)
     subjects = random.integers(0, 30, (400, 2))
     subjects[:250, 1] = subjects[:250, 0]
-    names = [
-        [f"{subject:03d}/{index}.png" for subject, index in zip(pair, random.permutation(6), strict=False)]
-        for pair in subjects
-    ]
+    names = []
+    for left_subject, right_subject in subjects:
+        left_index, right_index = random.permutation(6)[:2]
+        names.append([f"{left_subject:03d}/{left_index}.png", f"{right_subject:03d}/{right_index}.png"])
     is_mated = (subjects[:, 0] == subjects[:, 1]).tolist()
     images = [(dataset.photos / name).read_bytes() for pair in names for name in pair]
     (tmp_path / "set.bin").write_bytes(pickle.dumps((images, is_mated)))
-    (tmp_path / "pairs.csv").write_text(
-        "a,b,mated\n" + "".join(f"{a},{b},{m}\n" for (a, b), m in zip(names, is_mated, strict=True))
-    )
+    lines = [f"{left},{right},{flag}" for (left, right), flag in zip(names, is_mated, strict=True)]
+    (tmp_path / "pairs.csv").write_text("\n".join(["a,b,mated", *lines]))
     options = {"detector": "none", "comparators": dataset.options["comparators"]}
     faceworth.score(dataset.photos, tmp_path / "photos-out", **options)
     faceworth.score(tmp_path / "set.bin", tmp_path / "bin-out", **options)
     with pytest.raises(FaceworthError, match="--pairs"):
         faceworth.evaluate(tmp_path / "photos-out")
 
-    assert (
-        main(["evaluate", str(tmp_path / "photos-out"), f"--pairs={tmp_path}/pairs.csv", f"--json={tmp_path}/edc.json"])
-        == 0
-    )
-    document, from_bin = json.loads((tmp_path / "edc.json").read_text()), faceworth.evaluate(tmp_path / "bin-out")
+    arguments = [f"--pairs={tmp_path}/pairs.csv", f"--json={tmp_path}/edc.json"]
+    assert main(["evaluate", str(tmp_path / "photos-out"), *arguments]) == 0
+    document = json.loads((tmp_path / "edc.json").read_text())
+    bin_evaluation = faceworth.evaluate(tmp_path / "bin-out")
     embeddings = {row["sample_id"]: row["embedding_tiny"] for row in read_embedding_rows(tmp_path / "photos-out")}
-    expected_scores = [compute_cosine(embeddings[a], embeddings[b]) for a, b in np.array(names)[is_mated]]
-    np.testing.assert_allclose(from_bin.scores["protocol", "tiny"][0], expected_scores, atol=1e-5)
-    entry, curve = document["edc"][0], document["curves"][0]
-    assert entry["pauc"] == pytest.approx(from_bin.edc[0].pauc, rel=0.02)
+    mated_names = np.array(names)[is_mated]
+    expected_scores = [compute_cosine(embeddings[left], embeddings[right]) for left, right in mated_names]
+    mated_scores, _ = bin_evaluation.scores["protocol", "tiny"]
+    np.testing.assert_allclose(mated_scores, expected_scores, atol=1e-5)
+
+    entry = document["edc"][0]
+    assert entry["pauc"] == pytest.approx(bin_evaluation.edc[0].pauc, rel=0.02)
     assert entry["pauc_normalised_low"] < entry["pauc_normalised"] < entry["pauc_normalised_high"]
-    assert edc.Curve(np.array(curve["discard"]), np.array(curve["values"])).compute_area() == pytest.approx(
-        entry["pauc"], rel=0.05
-    )
+    points = document["curves"][0]
+    curve = edc.Curve(np.array(points["discard"]), np.array(points["values"]))
+    assert curve.compute_area() == pytest.approx(entry["pauc"], rel=0.05)

@@ -1,6 +1,5 @@
 import itertools
 import json
-import re
 
 import numpy as np
 import pyarrow as pa
@@ -15,61 +14,75 @@ from tests.helpers import compute_cosine, label_embeddings, make_embedding_rows,
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    directory, samples = (
-        tmp_path_factory.mktemp("evaluation"),
-        make_embedding_rows(subject_count=25, images_per_subject=9),
-    )
+    directory = tmp_path_factory.mktemp("evaluation")
+    samples = make_embedding_rows(subject_count=25, images_per_subject=9)
     return directory / "out", samples, label_embeddings(samples, directory)
 
 
 def compute_expected_pauc(pairs, threshold):
-    """`pairs` are (quality, mated score)."""
-    area, thresholds = 0, sorted({quality for quality, _ in pairs})
-    for min_quality in thresholds:
-        remaining = [score for quality, score in pairs if quality >= min_quality]
-        start, stop = (
-            min(sum(q < c for q, _ in pairs) / len(pairs), 0.2)
-            for c in (min_quality, np.nextafter(min_quality, np.inf))
-        )
-        area += (stop - start) * sum(score < threshold for score in remaining) / len(remaining)
+    """Return the area up to 20% discarded. `pairs` are (quality, mated score)."""
+    qualities, scores = np.array(pairs).T
+    area = 0
+    for min_quality in np.unique(qualities):
+        step_start = min(np.mean(qualities < min_quality), 0.2)
+        step_stop = min(np.mean(qualities <= min_quality), 0.2)
+        fnmr = np.mean(scores[qualities >= min_quality] < threshold)
+        area += (step_stop - step_start) * fnmr
     return area
+
+
+def list_pairs(samples, labels, pair_kind, quality):
+    """Return the (quality, score under comparator b) of the mated pairs, and those of the non-mated pairs."""
+    mated = []
+    non_mated = []
+    for left, right in itertools.combinations(samples, 2):
+        if sorted([left["role"], right["role"]]) != pair_kind.split("-"):
+            continue
+        values = [labels[row["sample_id"]][quality] for row in (left, right)]
+        pair_quality = min(value for value in values if value is not None)
+        pair = (pair_quality, compute_cosine(left["embedding_b"], right["embedding_b"]))
+        if left["subject"] == right["subject"]:
+            mated.append(pair)
+        else:
+            non_mated.append(pair)
+    return mated, non_mated
 
 
 def test_areas_equal_a_naive_count_over_all_pairs(run, tmp_path):
     output_directory, samples, labels = run
     assert main(["evaluate", str(output_directory), "--json", str(tmp_path / "edc.json")]) == 0
-    areas = {
-        (a["quality"], a["comparator"], a["pairs"], a["operating_point"]): a
-        for a in json.loads((tmp_path / "edc.json").read_text())["edc"]
-    }
-    assert len(areas) == 7 * 2 * 2 * 4
+    entries = {}
+    for entry in json.loads((tmp_path / "edc.json").read_text())["edc"]:
+        entries[entry["quality"], entry["comparator"], entry["pairs"], entry["operating_point"]] = entry
+    assert len(entries) == 7 * 2 * 2 * 4
     for kind, quality in itertools.product(("probe-probe", "probe-reference"), ("utility_a", "utility_score_min")):
-        mated, non_mated = [], []
-        for x, y in itertools.combinations(samples, 2):
-            if "-".join(sorted((x["role"], y["role"]))) == kind:
-                pair_quality = min(v for row in (x, y) if (v := labels[row["sample_id"]][quality]) is not None)
-                (mated if x["subject"] == y["subject"] else non_mated).append(
-                    (pair_quality, compute_cosine(x["embedding_b"], y["embedding_b"]))
-                )
+        mated, non_mated = list_pairs(samples, labels, kind, quality)
         for point, pairs, quantile in (("fnmr=0.05", mated, 0.05), ("fmr=0.01", non_mated, 0.99)):
-            threshold, area = np.quantile([score for _, score in pairs], quantile), areas[quality, "b", kind, point]
-            start = np.mean([score < threshold for _, score in mated])
-            assert area["pauc"] == pytest.approx(compute_expected_pauc(mated, threshold), abs=1e-9)
-            assert area["pauc_normalised"] == pytest.approx(area["pauc"] / (0.2 * start))
-    undefined = areas["utility_a", "a", "probe-reference", "fmr=0.001"]
-    assert (undefined["pauc"], re.search(r"[\d,]+", undefined["note"])[0]) == (None, "4,800")
+            threshold = np.quantile([score for _, score in pairs], quantile)
+            starting_fnmr = np.mean([score < threshold for _, score in mated])
+            entry = entries[quality, "b", kind, point]
+            assert entry["pauc"] == pytest.approx(compute_expected_pauc(mated, threshold), abs=1e-9)
+            assert entry["pauc_normalised"] == pytest.approx(entry["pauc"] / (0.2 * starting_fnmr))
+    undefined_entry = entries["utility_a", "a", "probe-reference", "fmr=0.001"]
+    assert undefined_entry["pauc"] is None
+    assert undefined_entry["note"] == "too few pairs: 4,800 non-mated, and 10,000 are needed"
 
 
 @pytest.mark.parametrize("form", ["csv", "comma decimals", "parquet"])
 def test_external_scores_are_evaluated_like_built_in_ones(run, tmp_path, form):
     output_directory, _, labels = run
-    scores = [{"sample_id": n, "score": row["utility_a"]} for n, row in labels.items() if row["label"] is not None]
+    labelled_rows = [row for row in labels.values() if row["label"] is not None]
+    scores = [{"sample_id": row["sample_id"], "score": row["utility_a"]} for row in labelled_rows]
     scores.append({"sample_id": "unknown", "score": 1.0})
     text = "Sample_ID,external\n" + "".join(f"{row['sample_id']},{row['score']}\n" for row in scores)
-    (file := tmp_path / "scores").write_text(text if form == "csv" else text.replace(",", ";").replace(".", ","))
-    result = faceworth.evaluate(
-        output_directory, {"external": write_parquet(scores, file) if form == "parquet" else file}
-    )
+    path = tmp_path / "scores"
+    if form == "parquet":
+        write_parquet(scores, path)
+    elif form == "comma decimals":
+        path.write_text(text.replace(",", ";").replace(".", ","))
+    else:
+        path.write_text(text)
+    result = faceworth.evaluate(output_directory, {"external": path})
     table = result.get_pauc_table("probe-probe")
     assert [area.pauc for area in table["external"]] == [area.pauc for area in table["utility_a"]]
     assert "external: 1 ids match no image" in result.notes[0]
@@ -101,8 +114,11 @@ def test_large_run_is_evaluated_on_a_seeded_sample(run, monkeypatch):
 
 def test_labels_predict_errors_of_probe_pairs(data_directory, lfw):
     result = faceworth.evaluate(lfw, {"faceqnet": data_directory / "data/quality_files/faceqnet_lfw.txt"})
-    areas = {name: [a.pauc_normalised for a in row[::4]] for name, row in result.get_pauc_table("probe-probe").items()}
-    assert max(areas["utility_score_mean"]) < 0.6 < min(areas["faceqnet"] + areas["serfiq_arcface"])
+    areas = {}
+    for entry in result.get_entries("probe-probe", "fnmr=0.05"):
+        areas.setdefault(entry.quality, []).append(entry.pauc_normalised)
+    assert max(areas["utility_score_mean"]) < 0.6
+    assert min(areas["faceqnet"] + areas["serfiq_arcface"]) > 0.85
 
 
 def test_ofiq_output_is_read_unchanged(data_directory):
@@ -114,10 +130,8 @@ def test_ofiq_output_is_read_unchanged(data_directory):
 
 def test_scores_of_copies_in_one_directory_match_by_file_name(tmp_path):
     ids = ["a/x.jpg", "b/y.jpg", "b/same.jpg", "c/same.jpg"]
-    (tmp_path / "scores.txt").write_text(
-        "img;score\n" + "".join(f".\\Samples_cropped\\{n}.png;[0.5]\n" for n in ("y", "same"))
-    )
+    lines = ["img;score", r".\Samples_cropped\y.png;[0.5]", r".\Samples_cropped\same.png;[0.5]"]
+    (tmp_path / "scores.txt").write_text("\n".join(lines))
     labels = pa.table({"dataset": ["d"] * 4, "sample_id": ids, "uri": [f"/photos/{name}" for name in ids]})
-    np.testing.assert_array_equal(
-        read_external_scores(str(tmp_path / "scores.txt"), labels).values, [np.nan, 0.5, np.nan, np.nan]
-    )
+    scores = read_external_scores(str(tmp_path / "scores.txt"), labels)
+    np.testing.assert_array_equal(scores.values, [np.nan, 0.5, np.nan, np.nan])

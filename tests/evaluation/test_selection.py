@@ -79,7 +79,8 @@ def test_flagged_identity_errors_do_not_change_the_result(tmp_path, monkeypatch,
 def test_duplicate_subjects_are_never_non_mated(noisy_run, keep_flagged):
     output_directory, rows, _ = noisy_run
     probes = [row for row in rows if row["role"] == "probe" and (keep_flagged or "planted" not in row["sample_id"])]
-    mated, non_mated = [], []
+    mated = []
+    non_mated = []
     for left, right in itertools.combinations(probes, 2):
         score = compute_cosine(left["embedding_b"], right["embedding_b"])
         if left["subject"] == right["subject"]:

@@ -9,7 +9,8 @@ from faceworth.evaluation.training_digest import TrainingDigest
 
 
 def create_rows(*rows):
-    return pa.table(dict(zip(("dataset", "subject", "image_digest"), zip(*rows, strict=True), strict=True)))
+    datasets, subjects, digests = zip(*rows, strict=True)
+    return pa.table({"dataset": datasets, "subject": subjects, "image_digest": digests})
 
 
 TRAINING_ROWS = create_rows(("a", "001", "11" * 8), ("a", "Ada_Lovelace", "22" * 8))

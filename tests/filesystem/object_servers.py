@@ -20,6 +20,10 @@ from werkzeug.serving import make_server
 SECRET = "a-secret-that-must-not-leak"
 
 
+def match_no_request(method, path):
+    return False
+
+
 class Bucket:
     """`should_fail(method, path)` decides which requests get a 500, and `should_deny` which get a 403.
 
@@ -27,9 +31,13 @@ class Bucket:
     """
 
     def __init__(self, scheme):
-        self.name, self.requests, self.should_fail = uuid.uuid4().hex, [], lambda method, path: False
-        self.url, self.beam_options = f"{scheme}://{self.name}", []
-        self.should_deny = lambda method, path: False
+        self.name = uuid.uuid4().hex
+        self.url = f"{scheme}://{self.name}"
+        self.endpoint = None
+        self.beam_options = []
+        self.requests = []
+        self.should_fail = match_no_request
+        self.should_deny = match_no_request
         self.is_requester_pays = False
         self.encoded_objects = {}
         self.is_transcoding = False  # The service decompresses, and ignores ranges, unless `no-transform` is set.
@@ -40,10 +48,12 @@ class Bucket:
         self.should_deny = lambda method, path: not path.endswith(suffixes)
 
     def record_request(self, method, path):
+        """Record a request, and return whether it must fail."""
         self.requests.append((method, path))
         return self.should_fail(method, path)
 
     def label(self, dataset, **options):
+        """Label the copy of `dataset` in this bucket, and return the rows by id."""
         options = {"comparators": {"tiny": f"{self.url}/tiny.onnx"}, "beam_options": self.beam_options} | options
         # Without `preprocess`, the check of the convention would read most of these few images again.
         return dataset.label(f"{self.url}/photos", f"{self.url}/out", preprocess="tiny=rgb", **options)
@@ -51,25 +61,31 @@ class Bucket:
 
 @contextmanager
 def serve_s3(monkeypatch):
-    bucket, moto = Bucket("s3"), DomainDispatcherApplication(create_backend_app)
+    """Yield a bucket of a new S3 server."""
+    bucket = Bucket("s3")
+    moto = DomainDispatcherApplication(create_backend_app)
 
     def handle_request(environment, respond):
-        request = environment["REQUEST_METHOD"], environment["PATH_INFO"]
+        method = environment["REQUEST_METHOD"]
+        path = environment["PATH_INFO"]
         is_unpaid = bucket.is_requester_pays and environment.get("HTTP_X_AMZ_REQUEST_PAYER") != "requester"
-        if is_unpaid or bucket.should_deny(*request):
+        if is_unpaid or bucket.should_deny(method, path):
             body = b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
             respond("403 Forbidden", [("Content-Length", str(len(body)))])
-            return [] if request[0] == "HEAD" else [body]
-        if bucket.record_request(*request):
+            return [] if method == "HEAD" else [body]
+        if bucket.record_request(method, path):
             respond("500 Internal Server Error", [("Content-Length", "0")])
             return []
         return moto(environment, respond)
 
-    for name, value in {"ACCESS_KEY_ID": "id", "SECRET_ACCESS_KEY": SECRET, "MAX_ATTEMPTS": "2"}.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "id")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
     monkeypatch.setattr(logging.getLogger("werkzeug"), "disabled", True)
-    with _serve_forever(make_server("127.0.0.1", 0, handle_request, threaded=True)) as bucket.endpoint:
+    server = make_server("127.0.0.1", 0, handle_request, threaded=True)
+    with _serve_forever(server) as endpoint:
+        bucket.endpoint = endpoint
         bucket.beam_options = [
             f"--s3_endpoint_url={bucket.endpoint}",
             "--s3_access_key_id=id",
@@ -81,7 +97,10 @@ def serve_s3(monkeypatch):
 
 @contextmanager
 def serve_gcs(monkeypatch):
-    bucket, storage, lock = Bucket("gs"), Storage(use_memory_fs=True), threading.Lock()
+    """Yield a bucket of a new GCS server."""
+    bucket = Bucket("gs")
+    storage = Storage(use_memory_fs=True)
+    lock = threading.Lock()
 
     class RequestHandler(gcs_server.RequestHandler):
         def __init__(self, *args):
@@ -116,7 +135,8 @@ def serve_gcs(monkeypatch):
             if not span:
                 return self.send_body(200, data, headers)
             start = int(span[1])
-            part = data[start : int(span[2] or len(data)) + 1]
+            stop = int(span[2]) + 1 if span[2] else len(data)
+            part = data[start:stop]
             if not part:
                 return self.send_api_error(416, "Request range not satisfiable")
             headers["Content-Range"] = f"bytes {start}-{start + len(part) - 1}/{len(data)}"
@@ -127,7 +147,9 @@ def serve_gcs(monkeypatch):
 
         def send_body(self, status, body, headers=None):
             self.send_response(status)
-            for name, value in {"Content-Length": len(body), "Connection": "close", **(headers or {})}.items():
+            self.send_header("Content-Length", len(body))
+            self.send_header("Connection", "close")
+            for name, value in (headers or {}).items():
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(body)
@@ -140,7 +162,9 @@ def serve_gcs(monkeypatch):
     create_bucket(bucket.name, storage)
     monkeypatch.setattr("gcsfs.retry.asyncio", _NoBackoff())
     monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 128)
-    with _serve_forever(ThreadingHTTPServer(("127.0.0.1", 0), RequestHandler)) as bucket.endpoint:
+    server = ThreadingHTTPServer(("127.0.0.1", 0), RequestHandler)
+    with _serve_forever(server) as endpoint:
+        bucket.endpoint = endpoint
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", bucket.endpoint)
         yield bucket
 
@@ -152,7 +176,7 @@ class _NoBackoff:
 
 @contextmanager
 def _serve_forever(server):
-    threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+    threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.05}, daemon=True).start()
     try:
         yield f"http://127.0.0.1:{server.server_port}"
     finally:

@@ -10,13 +10,21 @@ DIRECTORY_NAMES = ["a", "a-b", "a.b", "a0", "B", "é", "a b", ".hidden"]  # Some
 
 def create_paths(seed):
     generator = random.Random(seed)
-    paths = (generator.choices(DIRECTORY_NAMES, k=generator.randint(0, 4)) for _ in range(generator.randint(1, 120)))
-    return {"/".join([*parents, generator.choice(["a.jpg", "0.jpg", "z.jpg"])]) for parents in paths}
+    paths = set()
+    for _ in range(generator.randint(1, 120)):
+        parents = generator.choices(DIRECTORY_NAMES, k=generator.randint(0, 4))
+        file_name = generator.choice(["a.jpg", "0.jpg", "z.jpg"])
+        paths.add("/".join([*parents, file_name]))
+    return paths
 
 
 def walk_ranges(directory):
+    """Return the files of all ranges of `directory` in order, and the number of ranges."""
     ranges = split_directory(directory)
-    return [name for path_range in ranges for name, _ in walk_files(directory, bool, path_range)], len(ranges)
+    names = []
+    for path_range in ranges:
+        names += [name for name, _ in walk_files(directory, path_range=path_range)]
+    return names, len(ranges)
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -27,12 +35,13 @@ def test_local_ranges_cover_the_tree_once_and_in_order(tmp_path, seed):
     (tmp_path / "loop").symlink_to(tmp_path)
     actual, range_count = walk_ranges(str(tmp_path))
     assert range_count > 1
-    assert actual == sorted((path for path in create_paths(seed) if ".hidden" not in path), key=lambda p: p.split("/"))
+    visible_paths = [path for path in create_paths(seed) if ".hidden" not in path]
+    assert actual == sorted(visible_paths, key=lambda path: path.split("/"))
 
 
 def test_circular_link_is_listed_and_excessive_depth_is_an_error(tmp_path):
     (tmp_path / "self.jpg").symlink_to("self.jpg")
     assert walk_ranges(str(tmp_path))[0] == ["self.jpg"]
-    tmp_path.joinpath(*"d" * 250).mkdir(parents=True)
+    (tmp_path / ("d/" * 250)).mkdir(parents=True)
     with pytest.raises(FaceworthError, match="deeper than the limit"):
         list(walk_files(str(tmp_path)))

@@ -3,7 +3,9 @@
 import errno
 import gzip
 import logging
+import os
 import shutil
+import zipfile
 from collections import Counter
 
 import fsspec.config
@@ -17,7 +19,7 @@ from faceworth.readers.images import get_change_tokens, read_images
 from faceworth.runners import create_runner
 from faceworth.schemas.errors import AccessDeniedError, StorageError
 from faceworth.transforms import score
-from tests.filesystem.object_servers import SECRET, serve_gcs, serve_s3
+from tests.filesystem.object_servers import SECRET, match_no_request, serve_gcs, serve_s3
 from tests.helpers import SyntheticDataset, get_column, wait_until
 
 only_s3 = pytest.mark.parametrize("bucket", [serve_s3], indirect=True)
@@ -56,15 +58,15 @@ def test_run_and_rerun_equal_local_ones_and_leak_no_secret(dataset, bucket, capl
     # One request for each image, and another for the 12 whose alignment is checked
     assert Counter(count_image_requests(bucket).values()) == {1: 18, 2: 12}
     assert len(bucket.requests) < 400
-    assert {name.split("/")[0] for name in list_files(f"{bucket.url}/out")} == {
-        *("embeddings", "labels", "report.html", "run.json", "scores")
-    }
+    entries = {name.split("/")[0] for name in list_files(f"{bucket.url}/out")}
+    assert entries == {"embeddings", "labels", "report.html", "run.json", "scores"}
     for name in ("run.json", "report.html"):
         assert SECRET.encode() not in filesystem.read_bytes(f"{bucket.url}/out/{name}")
     assert SECRET not in caplog.text
 
     bucket.requests.clear()
-    assert max(filter(None, get_column(bucket.label(dataset, scale="minmax"), "label").values())) == 100
+    labels = get_column(bucket.label(dataset, scale="minmax"), "label")
+    assert max(label for label in labels.values() if label is not None) == 100
     assert count_image_requests(bucket).total() == 12
     assert len(list_files(f"{bucket.url}/out/labels")) == 1
     assert not list_files(f"{bucket.url}/out/scores")
@@ -82,12 +84,14 @@ def test_manifest_costs_one_request_for_each_image(dataset, bucket):
 
 
 @only_s3
-@pytest.mark.parametrize(("step", "expected_request_count"), [(1, 2 + 5), (4, 1 + 16)])
-def test_change_tokens_do_not_depend_on_the_listing(bucket, monkeypatch, step, expected_request_count):
+@pytest.mark.parametrize(
+    ("object_count", "indices", "expected_request_count"), [(29, range(29), 2 + 5), (80, range(0, 76, 4), 1 + 16)]
+)
+def test_change_tokens_do_not_depend_on_the_listing(bucket, monkeypatch, object_count, indices, expected_request_count):
     """With pages of 12 names, dense paths take two pages and then single requests, and sparse ones only one page."""
-    for index in range(80 if step > 1 else 29):
+    for index in range(object_count):
         filesystem.write_bytes(f"{bucket.url}/set/{index:02d}.png", bytes(index))
-    paths = [f"{bucket.url}/set/{index:02d}.png" for index in range(0, 76 if step > 1 else 29, step)]
+    paths = [f"{bucket.url}/set/{index:02d}.png" for index in indices]
     expected = list(map(filesystem.get_change_token, paths))
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "12")
     monkeypatch.setattr("faceworth.filesystem.remote._MIN_PATHS_PER_PAGE", 6)
@@ -101,8 +105,10 @@ def test_change_tokens_do_not_depend_on_the_listing(bucket, monkeypatch, step, e
 def test_outage_fails_the_run_and_a_rerun_resumes(dataset, bucket, monkeypatch):
     monkeypatch.setattr("faceworth.storage.partitions.BLOCK_ROWS", (10, 14))
 
+    def has_shard():
+        return any("/tiny-" in name for name in list_files(f"{bucket.url}/out"))
+
     def is_unavailable(method, path):
-        has_shard = lambda: any("/tiny-" in name for name in list_files(f"{bucket.url}/out"))  # noqa: E731
         return path.endswith("005/4.png") and wait_until(has_shard, 20)
 
     bucket.should_fail = is_unavailable
@@ -110,7 +116,8 @@ def test_outage_fails_the_run_and_a_rerun_resumes(dataset, bucket, monkeypatch):
         bucket.label(dataset, aligned="yes", beam_options=[*bucket.beam_options, "--direct_num_workers=1"])
     assert not list_files(f"{bucket.url}/out/labels")
 
-    bucket.should_fail, bucket.requests = lambda method, path: False, []
+    bucket.should_fail = match_no_request
+    bucket.requests.clear()
     assert get_column(bucket.label(dataset, aligned="yes"), "utility_tiny") == dataset.utilities
     assert 0 < len(count_image_requests(bucket)) < 30
 
@@ -129,6 +136,23 @@ def test_each_operation_is_one_request_and_a_transient_error_is_retried(bucket):
     assert len(bucket.requests) == 6
 
 
+def test_opened_object_seeks_and_ends_like_a_local_file(bucket):
+    path = f"{bucket.url}/short"
+    filesystem.write_bytes(path, b"one\ntwo\nend")
+    bucket.requests.clear()
+    with filesystem.open_file(path) as file:
+        assert list(file) == [b"one\n", b"two\n", b"end"]
+        assert len(bucket.requests) == 2
+        assert file.seek(-3, os.SEEK_END) == 8
+        assert file.read(100) == b"end"
+        file.seek(100)
+        assert file.read() == b""
+        with pytest.raises(OSError):
+            file.seek(-12, os.SEEK_END)
+        with pytest.raises(zipfile.BadZipFile):
+            zipfile.ZipFile(file)
+
+
 def test_missing_object_and_bucket_are_not_outages(dataset, bucket):
     with pytest.raises(FileNotFoundError):
         filesystem.read_bytes(f"{bucket.url}/missing")
@@ -143,8 +167,11 @@ def test_ranges_cover_the_prefix_once_and_in_order(dataset, bucket):
     added_names = ["000-b/x.png", "000.png", "002/a/b.png", "003.png"]
     for name in (*added_names, ".hidden/x.png"):
         filesystem.write_bytes(f"{bucket.url}/photos/{name}", b"")
-    ranges = split_directory(directory := f"{bucket.url}/photos")
-    actual = [name for path_range in ranges for name, _ in walk_files(directory, bool, path_range)]
+    directory = f"{bucket.url}/photos"
+    ranges = split_directory(directory)
+    actual = []
+    for path_range in ranges:
+        actual += [name for name, _ in walk_files(directory, path_range=path_range)]
     assert len(ranges) == 7
     assert actual == sorted([*added_names, *list_files(str(dataset.photos))])
 

@@ -6,14 +6,19 @@ from faceworth.schemas.errors import CorruptFileError
 
 
 def test_no_flipped_bit_changes_the_table_unnoticed(tmp_path):
-    table, path = pa.table({"name": ["a", "b", None], "value": [1.5, 2.5, 3.5]}), tmp_path / "table.parquet"
+    table = pa.table({"name": ["a", "b", None], "value": [1.5, 2.5, 3.5]})
+    path = tmp_path / "table.parquet"
     write_table(str(path), table)
     assert pq.read_table(path) == read_table(str(path)) == table
-    data, detected_count = path.read_bytes(), 0
-    for index, byte in enumerate(data):
-        path.write_bytes(data[:index] + bytes([byte ^ 1 << index % 8]) + data[index + 1 :])
+    data = path.read_bytes()
+    detected_count = 0
+    for index in range(len(data)):
+        corrupt_data = bytearray(data)
+        corrupt_data[index] ^= 1 << (index % 8)
+        path.write_bytes(corrupt_data)
         try:
             assert read_table(str(path)) == table
         except CorruptFileError:
             detected_count += 1
-    assert detected_count > 0.95 * len(data)
+    # Only a flip that hides the checksum goes undetected: one in its marker.
+    assert detected_count >= len(data) - len(b"faceworth-xxh3:")
