@@ -2,7 +2,6 @@
 
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,12 +11,11 @@ import pyarrow.compute as pc
 from faceworth import filesystem
 from faceworth.filesystem import parquet_files
 from faceworth.schemas.fingerprints import hash_keys
-from faceworth.schemas.job import Partition
 from faceworth.schemas.options import PathLike
 from faceworth.schemas.run import Run
-from faceworth.scoring.label_columns import format_digests
 from faceworth.storage.embedding_store import EmbeddingStore
-from faceworth.storage.labels import find_excluded_rows, iter_labels, list_label_files, list_part_files, read_run
+from faceworth.storage.label_parts import list_label_parts
+from faceworth.storage.labels import find_excluded_rows, list_label_files, list_part_files, read_run
 from faceworth.storage.work_directory import WorkDirectory, get_work_directory, open_retained_files
 
 
@@ -83,8 +81,9 @@ class RunReader:
 
     def read_embeddings(self, comparator_name: str, row_indices: np.ndarray) -> np.ndarray:
         """Return one comparator's embedding of each of `row_indices`, which are values of `_row`."""
+        work_directory = WorkDirectory(get_work_directory(self.output_directory, self.run.id))
         blocks = []
-        for partition in _read_partitions(self.output_directory, self.run):
+        for partition in work_directory.read_partitions():
             blocks += partition.blocks
         store = EmbeddingStore(self.output_directory, self.run.tables)
         return store.take_embeddings(comparator_name, self.run.dimensions[comparator_name], blocks, row_indices)
@@ -92,18 +91,8 @@ class RunReader:
 
 def iter_labels_with_digests(output_directory: PathLike) -> Iterator[pa.Table]:
     """Yield each file of labels. For format 1, `image_digest` comes from the stored faces, unless they were deleted."""
-    directory = filesystem.normalize_path(output_directory)
-    run = read_run(output_directory)
-    store = EmbeddingStore(directory, run.tables)
-    partitions = []
-    if run.format_version == 1:
-        with suppress(FileNotFoundError):
-            partitions = _read_partitions(directory, run)
-    for index, labels in enumerate(iter_labels(directory)):
-        if partitions:
-            faces = store.read_partition_faces(partitions[index], ["digest"])
-            labels = labels.append_column("image_digest", format_digests(faces["digest"]))
-        yield labels
+    for part in list_label_parts(output_directory):
+        yield part.read_rows()
 
 
 def list_digest_columns(run: Run) -> list[str]:
@@ -128,7 +117,3 @@ def take_by_priority(rows: pa.Table, *, max_rows: int, max_per_subject: int) -> 
     ranks_in_subject = np.arange(len(order)) - subject_starts
     indices = order[ranks_in_subject < max_per_subject]
     return rows.take(indices[:max_rows])
-
-
-def _read_partitions(output_directory: str, run: Run) -> list[Partition]:
-    return WorkDirectory(get_work_directory(output_directory, run.id)).read_partitions()
