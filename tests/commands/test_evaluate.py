@@ -75,6 +75,7 @@ def test_report_shows_the_pauc_of_a_model(dataset, tmp_path):
     options = [f"--model=mean_pixel={tmp_path}/mean.onnx", "--device=cpu", "--curve=mean_pixel"]
     assert main(["report", str(dataset.output_directory), *options]) == 0
     html = (dataset.output_directory / "report.html").read_text()
-    model_rows = [row for row in html.split("<tr") if "mean_pixel" in row.partition("</tr>")[0]]
-    assert any(expected_entry.format_value() in row.partition("</tr>")[0] for row in model_rows)
+    table = html.partition('id="probe-probe"')[2].partition("</table>")[0]
+    (model_row,) = [row for row in table.split("</tr>") if "mean_pixel" in row]
+    assert f"{expected_entry.pauc_normalised:.3f}" in model_row
     assert "mean_pixel: it records no training subjects" in html
