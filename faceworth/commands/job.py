@@ -11,10 +11,9 @@ from faceworth.commands.keywords import parse_options
 from faceworth.inference.gpu.compatibility import validate_models_for_device
 from faceworth.models.specs import requires_images, resolve_models
 from faceworth.models.weights_staging import stage_weights
-from faceworth.planning.alignment import has_aligned_size
+from faceworth.planning.alignment import has_only_crops
 from faceworth.readers.corrections import read_correction_rows
 from faceworth.readers.inputs import detect_inputs, read_manifest_columns
-from faceworth.readers.recordio import sample_records
 from faceworth.readers.reference_list import ReferenceList
 from faceworth.schemas.errors import FaceworthError, StorageError
 from faceworth.schemas.job import Input, Job
@@ -59,8 +58,7 @@ def create_job(options: JobOptions) -> Job:
     job = _create_unresolved_job(options, detect_inputs(options))
     manifests = () if job.has_images else job.inputs
     columns = [name for source in manifests for name in read_manifest_columns(source, options)]
-    has_only_crops = options.aligned != "no" and all(map(_has_only_crops, job.inputs))
-    job = resolve_models(job, columns, has_only_crops=has_only_crops)
+    job = resolve_models(job, columns, has_only_crops=has_only_crops(job))
     validate_models_for_device(job)
     if job.calibration_directory:
         CalibrationRun(job.calibration_directory).validate_job(job)
@@ -97,10 +95,6 @@ def _stage_file(source_path: str | None, staged_path: str) -> str | None:
         return None
     filesystem.copy_file(source_path, staged_path, private=True)
     return staged_path
-
-
-def _has_only_crops(source: Input) -> bool:
-    return source.kind == "pairs" or (source.kind == "recordio" and has_aligned_size(sample_records(source.path)))
 
 
 def _create_pcollection_job(options: JobOptions, dataset: str) -> Job:

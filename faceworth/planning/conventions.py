@@ -19,12 +19,14 @@ from faceworth.schemas.options import parse_name_value_pairs
 from faceworth.schemas.preprocessing import Preprocessing
 from faceworth.storage.work_directory import WorkFile, open_work_directory
 
-type _Row = dict[str, Any]
+type _Row = dict[str, Any]  # _SAMPLE_COLUMNS and `may_be_aligned`
 
-# With these, a wrong convention is all but always caught; more would only delay the job.
+# These detect almost every wrong convention, and more would only delay the job.
 MAX_SUBJECTS = 20
 MAX_IMAGES = 60
+
 _MAX_PARTITIONS = 4  # Each is read whole.
+_SAMPLE_COLUMNS = ["key", "subject_key", "uri", "box", "landmarks", "error", "subject"]
 
 
 def validate_conventions(job: Job, partitions: Sequence[Partition]) -> None:
@@ -32,16 +34,13 @@ def validate_conventions(job: Job, partitions: Sequence[Partition]) -> None:
 
     The result is cached under all that determines it, so another run's images never change it.
     """
-    stated_names = parse_name_value_pairs(job.options.preprocess, "--preprocess")
-    specs = [
-        spec
-        for spec in job.comparators
-        if spec.name not in stated_names and get_comparator_handler(spec.kind).has_uncertain_convention(spec)
-    ]
-    rows = _select_mated_rows(job, partitions) if specs else []
+    specs = _list_comparators_to_check(job)
+    if not specs:
+        return
+    rows = _select_mated_rows(job, partitions)
     if not rows:
         return
-    sample_key = [job.detector.cache_key, _describe_images(rows)]
+    sample_key = [job.detector.cache_key, _compute_image_keys(rows)]
     for spec in specs:
         compute_result = partial(_check_convention, job.detector, spec, rows)
         result = load_cached_arrays("convention-check", [spec.cache_key, sample_key], compute_result)
@@ -54,60 +53,6 @@ def validate_conventions(job: Job, partitions: Sequence[Partition]) -> None:
             )
 
 
-def _select_mated_rows(job: Job, partitions: Sequence[Partition]) -> list[_Row]:
-    """Return two or more samples of each of a few subjects. Keys are hashes, so their order is a random one."""
-    columns = ["key", "subject_key", "uri", "box", "landmarks", "error", "subject"]
-    work_directory = open_work_directory(job)
-    samples = pa.concat_tables(
-        work_directory.read_table(WorkFile.SAMPLES, partition.name, columns)
-        for partition in partitions[:_MAX_PARTITIONS]
-    )
-    samples = samples.filter(pc.and_(samples["error"].is_null(), samples["subject"].is_valid()))
-    samples = samples.sort_by([("subject_key", "ascending"), ("key", "ascending")])
-    _, starts, counts = np.unique(samples["subject_key"], return_index=True, return_counts=True)
-    spans = list(zip(starts[counts > 1], counts[counts > 1], strict=True))[:MAX_SUBJECTS]
-    rows = []
-    for start, count in spans:
-        rows += samples.slice(start, min(count, MAX_IMAGES // len(spans))).to_pylist()
-    for row in rows:
-        row["may_be_aligned"] = job.options.aligned != "no" and bool(is_aligned_by_convention(row["uri"]))
-    return rows
-
-
-def _describe_images(rows: Sequence[_Row]) -> list[list[Any]]:
-    """Return all that determines each row's crop and subject."""
-    files = read_images([row["uri"] for row in rows])
-    digests = [compute_digest(data) if isinstance(data, bytes) else None for data in files]
-    return [
-        [digest, row["subject_key"], row["box"], row["landmarks"], row["may_be_aligned"]]
-        for digest, row in zip(digests, rows, strict=True)
-    ]
-
-
-def _check_convention(detector: ModelSpec, spec: ModelSpec, rows: Sequence[_Row]) -> Arrays:
-    """Return the figures of a clearly better convention, or nothing."""
-    from faceworth.inference import convention_check
-
-    network = convention_check.load_unscaled_network(fetch_staged_weights(spec))
-    if network is None:
-        return {}
-
-    def load_sample(indices: np.ndarray) -> convention_check.EmbeddedSample:
-        crops, subjects = crop_mated_faces(detector, [rows[index] for index in indices])
-        return convention_check.embed_sample(network, crops, subjects)
-
-    subjects = np.array([row["subject_key"] for row in rows], np.uint64)
-    comparison = convention_check.find_better_convention(spec.preprocessing or Preprocessing(), subjects, load_sample)
-    if comparison is None:
-        return {}
-    return {
-        "subject_count": np.array(len(comparison.margins)),
-        "margin": np.array(comparison.margins.mean()),
-        "alternative": np.array(str(comparison.alternative)),
-        "alternative_margin": np.array(comparison.alternative_margins.mean()),
-    }
-
-
 def crop_mated_faces(detector: ModelSpec, rows: Sequence[_Row]) -> tuple[np.ndarray, np.ndarray]:
     """Return the aligned crops of `rows` and their subjects' keys, for the subjects that have two faces or more."""
     from faceworth.imaging.crops import decode_aligned_crop
@@ -116,10 +61,82 @@ def crop_mated_faces(detector: ModelSpec, rows: Sequence[_Row]) -> tuple[np.ndar
 
     tasks = [create_image_task(row["uri"], row["box"], row["landmarks"], row["may_be_aligned"]) for row in rows]
     faces = detect_faces(fetch_staged_weights(detector), tasks, read_images)
-    face_indices = np.flatnonzero(~np.isnan(faces[:, 0])).tolist()
-    files = zip(face_indices, read_images([rows[index]["uri"] for index in face_indices]), strict=True)
-    crops = {index: decode_aligned_crop(data, faces[index]) for index, data in files if isinstance(data, bytes)}
-    subjects = np.array([rows[index]["subject_key"] for index in crops], np.uint64)
-    _, subject_indices, face_counts = np.unique(subjects, return_inverse=True, return_counts=True)
+    has_face = ~np.isnan(faces[:, 0])
+    row_indices = np.flatnonzero(has_face).tolist()
+    images = read_images([rows[index]["uri"] for index in row_indices])
+    crops = []
+    crop_subject_keys = []
+    for index, data in zip(row_indices, images, strict=True):
+        if isinstance(data, bytes):
+            crops.append(decode_aligned_crop(data, faces[index]))
+            crop_subject_keys.append(rows[index]["subject_key"])
+    subject_keys = np.array(crop_subject_keys, np.uint64)
+    _, subject_indices, face_counts = np.unique(subject_keys, return_inverse=True, return_counts=True)
     is_mated = face_counts[subject_indices] > 1
-    return np.array(list(crops.values()))[is_mated], subjects[is_mated]
+    return np.array(crops)[is_mated], subject_keys[is_mated]
+
+
+def _list_comparators_to_check(job: Job) -> list[ModelSpec]:
+    """Return the comparators whose convention is neither stated by the user nor known."""
+    stated_conventions = parse_name_value_pairs(job.options.preprocess, "--preprocess")
+    specs = []
+    for spec in job.comparators:
+        if spec.name not in stated_conventions and get_comparator_handler(spec.kind).has_uncertain_convention(spec):
+            specs.append(spec)
+    return specs
+
+
+def _select_mated_rows(job: Job, partitions: Sequence[Partition]) -> list[_Row]:
+    """Return two or more samples of each of a few subjects. Keys are hashes, so their order is a random one."""
+    work_directory = open_work_directory(job)
+    tables = []
+    for partition in partitions[:_MAX_PARTITIONS]:
+        tables.append(work_directory.read_table(WorkFile.SAMPLES, partition.name, _SAMPLE_COLUMNS))
+    samples = pa.concat_tables(tables)
+    is_usable = pc.and_(samples["error"].is_null(), samples["subject"].is_valid())
+    samples = samples.filter(is_usable).sort_by([("subject_key", "ascending"), ("key", "ascending")])
+
+    _, first_rows, image_counts = np.unique(samples["subject_key"], return_index=True, return_counts=True)
+    subject_indices = np.flatnonzero(image_counts > 1)[:MAX_SUBJECTS]
+    rows = []
+    for subject_index in subject_indices:
+        row_count = min(image_counts[subject_index], MAX_IMAGES // len(subject_indices))
+        rows.extend(samples.slice(first_rows[subject_index], row_count).to_pylist())
+    for row in rows:
+        row["may_be_aligned"] = job.options.aligned != "no" and is_aligned_by_convention(row["uri"])
+    return rows
+
+
+def _compute_image_keys(rows: Sequence[_Row]) -> list[list[Any]]:
+    """Return, for the cache key, all that determines each row's crop and subject."""
+    images = read_images([row["uri"] for row in rows])
+    keys = []
+    for row, data in zip(rows, images, strict=True):
+        digest = compute_digest(data) if isinstance(data, bytes) else None
+        keys.append([digest, row["subject_key"], row["box"], row["landmarks"], row["may_be_aligned"]])
+    return keys
+
+
+def _check_convention(detector: ModelSpec, spec: ModelSpec, rows: Sequence[_Row]) -> Arrays:
+    """Return the measurements of a clearly better convention, or an empty dictionary if there is none."""
+    from faceworth.inference import convention_check
+
+    network = convention_check.load_unscaled_network(fetch_staged_weights(spec))
+    if network is None:
+        return {}
+
+    def load_sample(indices: np.ndarray) -> convention_check.EmbeddedSample:
+        crops, crop_subject_keys = crop_mated_faces(detector, [rows[index] for index in indices])
+        return convention_check.embed_sample(network, crops, crop_subject_keys)
+
+    subject_keys = np.array([row["subject_key"] for row in rows], np.uint64)
+    assumed_convention = spec.preprocessing or Preprocessing()
+    comparison = convention_check.find_better_convention(assumed_convention, subject_keys, load_sample)
+    if comparison is None:
+        return {}
+    return {
+        "subject_count": np.array(len(comparison.margins)),
+        "margin": np.array(comparison.margins.mean()),
+        "alternative": np.array(str(comparison.alternative)),
+        "alternative_margin": np.array(comparison.alternative_margins.mean()),
+    }

@@ -1,86 +1,127 @@
-"""Rejecting subjects that are probably not the people that the user means."""
+"""Rejecting nested directories in which another level than the deepest is probably the subject."""
 
 import posixpath
-import re
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth.readers.layouts import LAYOUTS
+from faceworth.readers.reader import SubjectOrigin
+from faceworth.readers.registry import get_reader_type
+from faceworth.readers.sample_summaries import select_subject_names
 from faceworth.schemas.errors import FaceworthError
-from faceworth.schemas.job import Job
+from faceworth.schemas.job import Input, Job
 
-_MAX_AMBIGUOUS_FRACTION = 0.2
+_MAX_AMBIGUOUS_FRACTION = 0.2  # Of the subjects. A few may have the same name, or be the same person, by accident.
+_MIN_AFFECTED_DIRECTORIES = 3  # In a small data set, duplicates in one or two directories already exceed that fraction.
+_FULL_PATH_PATTERN = "^(.+)/"
 
 
-def list_nested_subjects(job: Job, subjects: pa.Table) -> dict[str, list[str]]:
-    """Return the subjects of each data set whose subjects are by default the directories of its images."""
-    datasets = {s.dataset for s in job.inputs if s.layout == "folders" or s.kind == "webdataset"}
-    return {
-        dataset: subjects["subject"].filter(pc.equal(subjects["dataset"], dataset)).drop_null().to_pylist()
-        for dataset in sorted(datasets)
-        if not job.options.subject and pc.any(pc.match_substring(subjects["subject"], "/")).as_py()
-    }
+class _SubjectChoice(NamedTuple):
+    pattern: str  # For --subject
+    subjects: list[str]  # The sorted subjects that it gives
 
 
 def validate_directory_subjects(job: Job, subjects: pa.Table) -> None:
-    """Raise FaceworthError if the names of nested directories leave it open which level is the subject."""
-    for dataset, names in list_nested_subjects(job, subjects).items():
-        known_names = set(names)
-        leaf_counts = Counter(map(posixpath.basename, names))
-        child = min((name for name in names if posixpath.dirname(name) in known_names), default=None)
-        if child:
-            raise create_level_error(dataset, names, f"both {posixpath.dirname(child)} and {child} contain images")
-        repeated = sorted(name for name in names if leaf_counts[posixpath.basename(name)] > 1)
-        if len(repeated) > _MAX_AMBIGUOUS_FRACTION * len(names):
-            first, second, *_ = (name for name in repeated if name.endswith(posixpath.basename(repeated[0])))
-            raise create_level_error(dataset, names, f"directories such as {first} and {second} have the same name")
+    """Raise FaceworthError if the names of nested directories do not determine which level is the subject."""
+    for dataset, names in _list_nested_subjects(job, subjects).items():
+        cause = _describe_images_at_two_levels(names) or _describe_repeated_names(names)
+        if cause:
+            raise _create_level_error(dataset, names, cause)
 
 
 def validate_duplicate_subjects(job: Job, subjects: pa.Table, pairs: Iterable[tuple[int, int]]) -> None:
-    """Raise FaceworthError if the subdirectories of many directories turn out to show one person each."""
-    for dataset, names in list_nested_subjects(job, subjects).items():
-        siblings = []
-        for pair in sorted(pairs):
-            first, second = (subjects.slice(index, 1).to_pylist()[0] for index in pair)
-            parents = {(row["dataset"], posixpath.dirname(row["subject"] or "")) for row in (first, second)}
-            if len(parents) == 1 and first["dataset"] == dataset:
-                siblings.append((first["subject"], second["subject"]))
-        affected_parents = {posixpath.dirname(first) for first, _ in siblings}
-        if len(affected_parents) > 2 and 2 * len(siblings) > _MAX_AMBIGUOUS_FRACTION * len(names):
-            raise create_level_error(
-                dataset, names, "directories such as {} and {} show one person".format(*siblings[0])
-            )
+    """Raise FaceworthError if the subdirectories of many directories show one person each.
 
-
-def validate_spellings(subjects: pa.Table) -> None:
-    """Raise FaceworthError if a subject has no reference, but one with another spelling of its name has."""
-    has_reference = pc.or_(subjects["is_reference"], subjects["is_candidate"])
-    if pc.all(has_reference).as_py():
+    Args:
+        pairs: The row indices in `subjects` of each two subjects that are the same person.
+    """
+    nested_subjects = _list_nested_subjects(job, subjects)
+    if not nested_subjects:
         return
-    rows = subjects.append_column("has_reference", has_reference).drop_null().sort_by("subject").to_pylist()
-    spellings = {(row["dataset"], _fold_name(row["subject"])): row["subject"] for row in rows if row["has_reference"]}
-    for row in rows:
-        other = spellings.get((row["dataset"], _fold_name(row["subject"])))
-        if other and not row["has_reference"]:
-            raise FaceworthError(
-                f"{row['dataset']} has the subjects {other!r} and {row['subject']!r}, and only the first has a "
-                "reference. If they are one person, spell them alike; if not, give the second a reference"
-            )
+    sorted_pairs = sorted(pairs)
+    for dataset, names in nested_subjects.items():
+        sibling_pairs = _list_sibling_pairs(subjects, sorted_pairs, dataset)
+        affected_directories = {posixpath.dirname(first_name) for first_name, _ in sibling_pairs}
+        affected_subject_count = 2 * len(sibling_pairs)
+        is_frequent = affected_subject_count > _MAX_AMBIGUOUS_FRACTION * len(names)
+        if is_frequent and len(affected_directories) >= _MIN_AFFECTED_DIRECTORIES:
+            first_name, second_name = sibling_pairs[0]
+            cause = f"directories such as {first_name} and {second_name} show one person"
+            raise _create_level_error(dataset, names, cause)
 
 
-def create_level_error(dataset: str, names: list[str], cause: str) -> FaceworthError:
-    """Offer a --subject for each level of directories, with the subjects that it would give."""
-    depth = min(name.count("/") for name in names) + 1
-    patterns = [f"^{'[^/]+/' * level}([^/]+)/" for level in range(depth)]
-    choices = [(sorted({re.findall(pattern, f"{name}/")[0] for name in names}), pattern) for pattern in patterns]
-    choices = sorted((choice for choice in choices if len(choice[0]) < len(names)), key=lambda choice: -len(choice[0]))
-    choices.append((sorted(names), "^(.+)/"))
-    options = (f"--subject '{pattern}' for {len(s):,} subjects such as {s[0]}" for s, pattern in choices if len(s) > 1)
-    return FaceworthError(f"the subjects of {dataset} are ambiguous: {cause}. Pass {', or '.join(options)}")
+def _list_nested_subjects(job: Job, subjects: pa.Table) -> dict[str, list[str]]:
+    """Return the subjects of each data set whose subjects are directories by default, if any subject is nested."""
+    datasets = {source.dataset for source in job.inputs if _may_have_directory_subjects(source)}
+    if job.options.subject or not datasets:
+        return {}
+    is_nested = pc.match_substring(subjects["subject"], "/")
+    if not pc.any(is_nested).as_py():
+        return {}
+    return {dataset: select_subject_names(subjects, dataset).to_pylist() for dataset in sorted(datasets)}
 
 
-def _fold_name(name: str) -> str:
-    """Ignore letter case, separators, leading zeros and a decimal point."""
-    return re.sub(r"^0*(\d+?)(?:\.0+)?$", r"\1", re.sub(r"[\s_]+", " ", name.casefold()).strip())
+def _may_have_directory_subjects(source: Input) -> bool:
+    return SubjectOrigin.DIRECTORY in get_reader_type(source).subject_origin and source.layout not in LAYOUTS
+
+
+def _describe_images_at_two_levels(names: list[str]) -> str | None:
+    known_names = set(names)
+    children = [name for name in names if posixpath.dirname(name) in known_names]
+    if not children:
+        return None
+    child = min(children)
+    return f"both {posixpath.dirname(child)} and {child} contain images"
+
+
+def _describe_repeated_names(names: list[str]) -> str | None:
+    base_name_counts = Counter(posixpath.basename(name) for name in names)
+    repeated_names = sorted(name for name in names if base_name_counts[posixpath.basename(name)] > 1)
+    if len(repeated_names) <= _MAX_AMBIGUOUS_FRACTION * len(names):
+        return None
+    base_name = posixpath.basename(repeated_names[0])
+    examples = [name for name in repeated_names if posixpath.basename(name) == base_name]
+    return f"directories such as {examples[0]} and {examples[1]} have the same name"
+
+
+def _list_sibling_pairs(subjects: pa.Table, pairs: list[tuple[int, int]], dataset: str) -> list[tuple[str, str]]:
+    """Return the names in those of `pairs` that are two subdirectories of one directory of `dataset`."""
+    sibling_pairs = []
+    for first_index, second_index in pairs:
+        first_dataset = subjects["dataset"][first_index].as_py()
+        second_dataset = subjects["dataset"][second_index].as_py()
+        if first_dataset != dataset or second_dataset != dataset:
+            continue
+        first_name = subjects["subject"][first_index].as_py() or ""
+        second_name = subjects["subject"][second_index].as_py() or ""
+        if posixpath.dirname(first_name) == posixpath.dirname(second_name):
+            sibling_pairs.append((first_name, second_name))
+    return sibling_pairs
+
+
+def _create_level_error(dataset: str, names: list[str], cause: str) -> FaceworthError:
+    """Return an error that offers a --subject for each level of directories, with the subjects that it would give."""
+    suggestions = []
+    for pattern, subjects in _list_subject_choices(names):
+        if len(subjects) > 1:
+            suggestions.append(f"--subject '{pattern}' for {len(subjects):,} subjects such as {subjects[0]}")
+    return FaceworthError(f"the subjects of {dataset} are ambiguous: {cause}. Pass {', or '.join(suggestions)}")
+
+
+def _list_subject_choices(names: list[str]) -> list[_SubjectChoice]:
+    """Return each level that merges some of the directories `names`, the most subjects first, and then full paths."""
+    paths = [name.split("/") for name in names]
+    min_depth = min(len(components) for components in paths)
+    choices = []
+    for level in range(min_depth):
+        subjects = sorted({components[level] for components in paths})
+        if len(subjects) < len(names):
+            parent_pattern = "[^/]+/" * level
+            choices.append(_SubjectChoice(f"^{parent_pattern}([^/]+)/", subjects))
+    choices.sort(key=lambda choice: len(choice.subjects), reverse=True)
+    choices.append(_SubjectChoice(_FULL_PATH_PATTERN, sorted(names)))
+    return choices

@@ -2,36 +2,42 @@
 
 import posixpath
 from collections.abc import Sequence
+from dataclasses import replace
 
-from faceworth.schemas.columns import normalize_text
+from faceworth.readers.reader import InputArgument
 from faceworth.schemas.job import Input
-from faceworth.storage.labels import find_run
 
 
-def can_strip_enclosing_directory(dataset: str, output_directory: str) -> bool:
-    """Return False if the run in `output_directory` has ids of `dataset` that include that directory.
-
-    Other ids would lose that run's embeddings and splits.
-    """
-    run = find_run(output_directory)
-    stored_inputs = [source for source in run.inputs if source["dataset"] == normalize_text(dataset)] if run else []
-    return all(source["kind"] == "folder" or source.get("strips_enclosing_directory") for source in stored_inputs)
+def create_archive_input(argument: InputArgument, kind: str, default_name: str) -> Input:
+    """Return the input of an archive that is a whole data set, so that its enclosing directory can be removed."""
+    source = argument.create_input(kind, default_name)
+    return replace(source, strips_enclosing_directory=argument.can_strip_enclosing_directory(source.dataset))
 
 
 def find_enclosing_directory(source: Input, image_names: Sequence[str]) -> str:
-    """Return the prefix to remove from `image_names`, all those of the archive `source`: empty, or ending in a slash.
+    """Return the prefix to remove from `image_names`, which are all those of the archive `source`.
 
-    It ends at the common directory that is named as the archive, if there is one. Otherwise it is all of the common
-    directories, except one that contains every image directly, which is a subject.
+    The prefix is empty or ends in a slash. It ends at the last common directory that has the archive's name, if there
+    is one. Otherwise it is all common directories, except one that contains every image directly, which is a subject.
     """
     if not source.strips_enclosing_directory or not image_names:
         return ""
     directories = {posixpath.dirname(name) for name in image_names}
-    components = posixpath.commonprefix([f"{directory}/" for directory in directories]).split("/")[:-1]
-    archive_name = posixpath.basename(source.path).lower()
-    depths = [depth for depth, name in enumerate(components, 1) if archive_name.startswith(f"{name.lower()}.")]
-    if depths:
-        components = components[: depths[-1]]
+    common_prefix = posixpath.commonprefix([f"{directory}/" for directory in directories])
+    common_directories = common_prefix.split("/")[:-1]
+    archive_depth = _find_archive_name_depth(source.path, common_directories)
+    if archive_depth is not None:
+        common_directories = common_directories[:archive_depth]
     elif len(directories) == 1:
-        components = components[:-1]
-    return "".join(f"{name}/" for name in components)
+        common_directories = common_directories[:-1]
+    return "".join(f"{name}/" for name in common_directories)
+
+
+def _find_archive_name_depth(archive_path: str, directory_names: list[str]) -> int | None:
+    """Return the depth, counted from 1, of the last directory that has the archive's name without its suffix."""
+    archive_name = posixpath.basename(archive_path).lower()
+    last_depth = None
+    for depth, name in enumerate(directory_names, 1):
+        if archive_name.startswith(f"{name.lower()}."):
+            last_depth = depth
+    return last_depth

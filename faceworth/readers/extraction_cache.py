@@ -1,21 +1,16 @@
-"""Reading images in random order from containers that can be decompressed only in large units."""
+"""Reading images in random order from archives that can be decompressed only in large units."""
 
 import os
 import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from gzip import BadGzipFile, GzipFile
 from typing import IO
 
-import pyarrow as pa
 from filelock import FileLock
 
-from faceworth import filesystem
-from faceworth.readers.images import is_gzip_archive, is_parquet_file, parse_archive_uri, read_images
-from faceworth.readers.parquet_images import read_embedded_images, read_image_column
-from faceworth.schemas.fingerprints import compute_fingerprint
+from faceworth.readers.archives import ReadResult
+from faceworth.readers.images import MISSING_FILE, parse_member_uri, read_images
 
 
 class ExtractionCache:
@@ -29,50 +24,32 @@ class ExtractionCache:
         self._directory = tempfile.mkdtemp(prefix="faceworth-")
         weakref.finalize(self, _delete_directory, self._directory, os.getpid())
 
-    def read_images(self, uris: Sequence[str]) -> Iterator[bytes | str | int]:
-        """Yield what `images.read_images` yields."""
+    def read_images(self, uris: Sequence[str]) -> Iterator[ReadResult]:
+        """Yield each image's bytes or an error message, as `images.read_images` does."""
         for uri in uris:
             try:
                 yield self._read_image(uri)
             except FileNotFoundError:
-                yield "no such file"
-            except (BadGzipFile, EOFError) as error:
-                yield str(error)
+                yield MISSING_FILE
 
-    def _read_image(self, uri: str) -> bytes | str | int:
-        match = parse_archive_uri(uri)
-        if match and is_parquet_file(match[1]):
-            position = int(match[2]), int(match[3])
-            return next(read_embedded_images(match[1], [position], self._map_row_group))
-        if match and is_gzip_archive(match[1]):
-            tar_path = self._extract_once(f"{compute_fingerprint(match[1])}.tar", partial(_write_tar, match[1]))
-            uri = f"{tar_path}#{match[2]}:{match[3]}"
+    def _read_image(self, uri: str) -> ReadResult:
+        member = parse_member_uri(uri)
+        if member is not None:
+            result = member.archive_format.read_extracted_member(member.path, member.address, self._extract_once)
+            if result is not None:
+                return result
         return next(read_images([uri]))
 
-    def _map_row_group(self, path: str, group: int) -> pa.ChunkedArray:
-        name = f"{compute_fingerprint(path, group)}.arrow"
-        with pa.memory_map(self._extract_once(name, partial(_write_row_group, path, group))) as file:
-            return pa.ipc.open_file(file).read_all().column(0)
-
     def _extract_once(self, name: str, write_contents: Callable[[IO[bytes]], None]) -> str:
+        """Return the path of the cached file `name`, which `write_contents` writes unless it exists."""
         path = f"{self._directory}/{name}"
+        partial_path = f"{path}.partial"
         with FileLock(f"{path}.lock"):
             if not os.path.exists(path):
-                with open(f"{path}.partial", "wb") as file:
+                with open(partial_path, "wb") as file:
                     write_contents(file)
-                os.replace(file.name, path)
+                os.replace(partial_path, path)
         return path
-
-
-def _write_row_group(path: str, group: int, file: IO[bytes]) -> None:
-    table = pa.table({"image": read_image_column(path, group)})
-    with pa.ipc.new_file(file, table.schema) as writer:
-        writer.write_table(table)
-
-
-def _write_tar(path: str, file: IO[bytes]) -> None:
-    with filesystem.open_file(path) as compressed_file, GzipFile(fileobj=compressed_file) as archive:
-        shutil.copyfileobj(archive, file)
 
 
 def _delete_directory(directory: str, owner_process_id: int) -> None:

@@ -4,13 +4,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from faceworth.filesystem.directories import is_hidden
+
+DEFAULT_LAYOUT = "folders"  # A directory for each subject
 IMAGE_NAME_PATTERN = (
     r"(?i)\.(?:jpe?g|jpe|jfif|png|bmp|gif|p[bgpn]m|webp|tiff?|jp2|j2[kc]|jp[xf]|avif|hei[cf])(?:\.bz2)?$"
 )
-is_image_name = re.compile(IMAGE_NAME_PATTERN).search
-is_split_name = re.compile(
+
+_IMAGE_NAME = re.compile(IMAGE_NAME_PATTERN)
+_SPLIT_NAME = re.compile(
     r"(?i)(?:train(?:ing)?|test(?:ing)?|val(?:id|idation)?|dev|eval(?:uation)?)(?:[-_ ]?(?:set|data|images))?"
-).fullmatch
+)
 _MIN_MATCHING_FRACTION = 0.8  # A data set in a known layout may also contain a few other images.
 
 
@@ -53,15 +57,31 @@ LAYOUTS = {
 _DIRECTORY_PER_SUBJECT = Layout(sample_pattern=r"^(?s:(?P<subject>.*)/)?")
 
 
+def is_image_name(name: str) -> bool:
+    """Return whether `name` ends in the extension of a supported image format."""
+    return _IMAGE_NAME.search(name) is not None
+
+
+def is_split_name(name: str) -> bool:
+    """Return whether `name` is that of a training, validation or test split."""
+    return _SPLIT_NAME.fullmatch(name) is not None
+
+
+def is_hidden_path(path: str) -> bool:
+    """Return whether any component of the relative `path` is hidden."""
+    return any(map(is_hidden, path.split("/")))
+
+
 def get_layout(name: str) -> Layout:
     """Return the layout `name`, or else that with a directory for each subject."""
     return LAYOUTS.get(name, _DIRECTORY_PER_SUBJECT)
 
 
 def detect_layout(sample_ids: Sequence[str]) -> str:
-    """Return the name of the layout that matches more than 80% of `sample_ids`, or `folders`."""
+    """Return the name of the first layout that matches more than 80% of `sample_ids`, or else DEFAULT_LAYOUT."""
     for name, layout in LAYOUTS.items():
         pattern = re.compile(layout.detection_pattern or layout.sample_pattern)
-        if sum(bool(pattern.search(sample_id)) for sample_id in sample_ids) > _MIN_MATCHING_FRACTION * len(sample_ids):
+        matching_ids = [sample_id for sample_id in sample_ids if pattern.search(sample_id)]
+        if len(matching_ids) > _MIN_MATCHING_FRACTION * len(sample_ids):
             return name
-    return "folders"
+    return DEFAULT_LAYOUT

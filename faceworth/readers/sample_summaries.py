@@ -18,13 +18,17 @@ import pyarrow.parquet as pq
 from faceworth import filesystem
 from faceworth.filesystem.prefetch import prefetch
 from faceworth.readers.directory_digests import has_only_directories, sum_file_hashes
+from faceworth.readers.images import MISSING_FILE
 from faceworth.schemas.columns import EXTRA_PREFIX
 from faceworth.schemas.job import Job, Partition
 from faceworth.schemas.skipped_files import SkippedFiles
 from faceworth.storage.partitions import DIMENSION_PREFIX
 from faceworth.storage.work_directory import WorkDirectory, WorkFile, open_work_directory
 
-MISSING_FILE = "no such file"
+_KEY_BITS = 64
+_KEY_RANGE_BITS = 4  # A range of WebFace42M then has 21 MB of keys, and a small job only 16 more tasks.
+KEY_RANGE_COUNT = 1 << _KEY_RANGE_BITS
+
 _SUBJECT_COLUMNS = ["subject_key", "dataset", "subject"]
 # A usable image is one that is not yet known to be unreadable or to have no embedding.
 _SUBJECT_AGGREGATES = {
@@ -36,10 +40,8 @@ _SUBJECT_AGGREGATES = {
     "first_partition": "min",
     "last_partition": "max",
 }
-_KEY_RANGE_BITS = 4  # A range of WebFace42M then has 21 MB of keys, and a small job only 16 more tasks.
-KEY_RANGE_COUNT = 1 << _KEY_RANGE_BITS
 _MAX_UNMERGED_TABLES = 32  # If subjects are spread over all partitions, their tables add up to a row for each image.
-_EXAMPLE_COUNT = 3
+_EXAMPLE_COUNT = 3  # Subjects that fit into one line of the summary
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class UnusableSamples:
 
 @dataclass(frozen=True)
 class PartitionSummary:
+    """What validation needs to know about one partition."""
+
     partition: Partition
     dataset: str
     digest: str  # Of its rows
@@ -84,6 +88,11 @@ class ListedSamples:
     duplicate_samples: list[tuple[str, str]]
     skipped: dict[str, SkippedFiles]  # By data set
 
+    @property
+    def image_count(self) -> int:
+        """The number of samples."""
+        return sum(summary.partition.row_count for summary in self.partitions)
+
 
 def summarize_partition(partition: Partition, job: Job) -> PartitionSummary:
     """Return the summary of a partition's samples, and write its keys and subjects for `merge_key_range`."""
@@ -94,6 +103,7 @@ def summarize_partition(partition: Partition, job: Job) -> PartitionSummary:
     subjects = _count_subjects(samples, causes.is_null(), partition.name)
     _write_key_ranges(work_directory, WorkFile.SAMPLES, partition.name, samples.select(["key"]), "key")
     _write_key_ranges(work_directory, WorkFile.SUBJECTS, partition.name, subjects, "subject_key")
+    is_subjectless = pc.and_(samples["subject"].is_null(), samples["error"].is_null())
     return PartitionSummary(
         partition=partition,
         dataset=samples["dataset"][0].as_py(),
@@ -103,12 +113,9 @@ def summarize_partition(partition: Partition, job: Job) -> PartitionSummary:
         extra_fields=[field for field in samples.schema if field.name.startswith(EXTRA_PREFIX)],
         matched_entries=pc.unique(samples["reference_list_index"]).to_numpy(),
         reference_count=pc.sum(samples["is_reference"]).as_py(),
-        subjectless_count=pc.sum(pc.and_(samples["subject"].is_null(), samples["error"].is_null())).as_py(),
+        subjectless_count=pc.sum(is_subjectless).as_py(),
         unusable=_summarize_failures(samples, causes),
-        dimensions={
-            name.removeprefix(DIMENSION_PREFIX): pc.unique(samples[name]).drop_null().to_pylist()
-            for name in _list_dimension_columns(samples)
-        },
+        dimensions=_list_dimensions(samples),
     )
 
 
@@ -123,7 +130,8 @@ def merge_key_range(job: Job, range_index: int, partition_names: Iterable[str]) 
             tables = [_group_by_subject(pa.concat_tables(tables))]
     subjects = _group_by_subject(pa.concat_tables(tables)).sort_by("subject_key")
     work_directory.write_table(WorkFile.SUBJECTS, subjects, str(range_index))
-    return KeyRangeSummary(range_index, _find_duplicate_sample(work_directory, partition_names, range_index))
+    duplicate_sample = _find_duplicate_sample(work_directory, partition_names, range_index)
+    return KeyRangeSummary(range_index, duplicate_sample)
 
 
 def collect_summaries(
@@ -132,7 +140,7 @@ def collect_summaries(
     key_ranges: Iterable[KeyRangeSummary],
     skipped_files: Iterable[tuple[str, SkippedFiles]],
 ) -> ListedSamples:
-    """Put the results of all tasks, which come in any order, together."""
+    """Combine the results of all tasks, which come in any order."""
     key_ranges = sorted(key_ranges, key=lambda key_range: key_range.range_index)
     partitions = sorted(partitions, key=lambda summary: summary.partition.name)
     skipped: dict[str, SkippedFiles] = defaultdict(SkippedFiles)
@@ -146,6 +154,21 @@ def collect_summaries(
     )
 
 
+def select_subject_names(subjects: pa.Table, dataset: str) -> pa.ChunkedArray:
+    """Return the names of the subjects of `dataset`, in the order of the table `subjects`."""
+    is_in_dataset = pc.equal(subjects["dataset"], dataset)
+    return subjects["subject"].filter(is_in_dataset).drop_null()
+
+
+def _list_dimensions(samples: pa.Table) -> dict[str, list[int]]:
+    """Return the distinct lengths of each comparator's given embeddings."""
+    dimensions = {}
+    for column_name in _list_dimension_columns(samples):
+        comparator_name = column_name.removeprefix(DIMENSION_PREFIX)
+        dimensions[comparator_name] = pc.unique(samples[column_name]).drop_null().to_pylist()
+    return dimensions
+
+
 def _list_dimension_columns(samples: pa.Table) -> list[str]:
     return [name for name in samples.column_names if name.startswith(DIMENSION_PREFIX)]
 
@@ -154,28 +177,35 @@ def _find_failure_causes(samples: pa.Table) -> pa.ChunkedArray:
     """Return why each sample is unusable, or null."""
     dimensions = [samples[name] for name in _list_dimension_columns(samples)]
     if dimensions:
-        return pc.if_else(pc.coalesce(*dimensions).is_null(), "no embedding was given", None)
-    missing = pc.if_else(pc.equal(samples["change_token"], ""), MISSING_FILE, None)
-    empty = pc.if_else(pc.starts_with(samples["change_token"], "0:"), "the file is empty", None)
-    return pc.coalesce(samples["error"], missing, empty)
+        has_no_embedding = pc.coalesce(*dimensions).is_null()
+        return pc.if_else(has_no_embedding, "no embedding was given", None)
+    is_missing = pc.equal(samples["change_token"], "")
+    is_empty = pc.starts_with(samples["change_token"], "0:")  # A change token begins with the file's size.
+    missing_causes = pc.if_else(is_missing, MISSING_FILE, None)
+    empty_causes = pc.if_else(is_empty, "the file is empty", None)
+    return pc.coalesce(samples["error"], missing_causes, empty_causes)
 
 
 def _summarize_failures(samples: pa.Table, causes: pa.ChunkedArray) -> UnusableSamples:
     cause_counts = pc.value_counts(causes.drop_null()).to_pylist()
     if not cause_counts:
         return UnusableSamples()
-    cause = max(cause_counts, key=lambda item: item["counts"])["values"]
+    most_common = max(cause_counts, key=lambda item: item["counts"])
+    cause = most_common["values"]
     row = pc.index(causes, cause).as_py()
     count = len(causes) - causes.null_count
     return UnusableSamples(count, cause, samples["sample_id"][row].as_py(), samples["uri"][row].as_py())
 
 
 def _format_examples(samples: pa.Table) -> str:
-    firsts = samples.group_by("subject", use_threads=False).aggregate([("sample_id", "first")]).drop_null()
-    return ", ".join("{subject!r} ({sample_id_first})".format(**row) for row in firsts[:_EXAMPLE_COUNT].to_pylist())
+    """Return the first subjects, each with the id of its first sample."""
+    first_samples = samples.group_by("subject", use_threads=False).aggregate([("sample_id", "first")]).drop_null()
+    rows = first_samples.slice(0, _EXAMPLE_COUNT).to_pylist()
+    return ", ".join(f"{row['subject']!r} ({row['sample_id_first']})" for row in rows)
 
 
 def _count_subjects(samples: pa.Table, is_usable: pa.ChunkedArray, partition_name: str) -> pa.Table:
+    """Return a row of _SUBJECT_COLUMNS and _SUBJECT_AGGREGATES for each subject of one partition."""
     columns = {name: samples[name] for name in (*_SUBJECT_COLUMNS, "is_reference", "is_candidate")}
     columns |= {
         "image_count": pa.repeat(1, len(samples)),
@@ -184,7 +214,8 @@ def _count_subjects(samples: pa.Table, is_usable: pa.ChunkedArray, partition_nam
     }
     subjects = _group_by_subject(pa.table(columns))
     partition_names = pa.repeat(partition_name, len(subjects))
-    return subjects.append_column("first_partition", partition_names).append_column("last_partition", partition_names)
+    subjects = subjects.append_column("first_partition", partition_names)
+    return subjects.append_column("last_partition", partition_names)
 
 
 def _read_subjects(job: Job, partition_names: list[str]) -> pa.Table:
@@ -201,6 +232,7 @@ def _read_subjects(job: Job, partition_names: list[str]) -> pa.Table:
 
 
 def _group_by_subject(rows: pa.Table) -> pa.Table:
+    """Return one row for each subject, with those of _SUBJECT_AGGREGATES that `rows` has."""
     aggregates = [(name, function) for name, function in _SUBJECT_AGGREGATES.items() if name in rows.column_names]
     groups = rows.group_by(_SUBJECT_COLUMNS, use_threads=False).aggregate(aggregates)
     return groups.rename_columns({f"{name}_{function}": name for name, function in aggregates})
@@ -209,9 +241,13 @@ def _group_by_subject(rows: pa.Table) -> pa.Table:
 def _write_key_ranges(
     work_directory: WorkDirectory, kind: WorkFile, partition_name: str, table: pa.Table, key_column: str
 ) -> None:
-    range_indices = table[key_column].to_numpy() >> (64 - _KEY_RANGE_BITS)
-    tables = {index: table.take(np.flatnonzero(range_indices == index)) for index in range(KEY_RANGE_COUNT)}
-    work_directory.write_segments(kind, partition_name, tables, KEY_RANGE_COUNT)
+    """Write `table` as one segment for each range, which the highest bits of `key_column` select."""
+    range_indices = table[key_column].to_numpy() >> (_KEY_BITS - _KEY_RANGE_BITS)
+    segments = {}
+    for range_index in range(KEY_RANGE_COUNT):
+        row_indices = np.flatnonzero(range_indices == range_index)
+        segments[range_index] = table.take(row_indices)
+    work_directory.write_segments(kind, partition_name, segments, KEY_RANGE_COUNT)
 
 
 def _read_key_range(
@@ -224,13 +260,16 @@ def _read_key_range(
 def _find_duplicate_sample(
     work_directory: WorkDirectory, partition_names: list[str], range_index: int
 ) -> tuple[str, str] | None:
+    """Return the data set and id of a sample whose key occurs twice in this range, or None."""
     tables = _read_key_range(work_directory, WorkFile.SAMPLES, partition_names, range_index)
     keys_by_partition = {name: table["key"].to_numpy() for name, table in zip(partition_names, tables, strict=True)}
     sorted_keys = np.sort(np.concatenate(list(keys_by_partition.values())))
-    duplicate_keys = sorted_keys[1:][sorted_keys[1:] == sorted_keys[:-1]]
-    if len(duplicate_keys) == 0:
+    duplicate_indices = np.flatnonzero(sorted_keys[:-1] == sorted_keys[1:])
+    if len(duplicate_indices) == 0:
         return None
-    partition_name = next(name for name, keys in keys_by_partition.items() if duplicate_keys[0] in keys)
+    duplicate_key = sorted_keys[duplicate_indices[0]]
+    partition_name = next(name for name, keys in keys_by_partition.items() if duplicate_key in keys)
     samples = work_directory.read_table(WorkFile.SAMPLES, partition_name)
-    row = samples.filter(samples["key"].to_numpy() == duplicate_keys[0]).to_pylist()[0]
+    is_duplicate = samples["key"].to_numpy() == duplicate_key
+    row = samples.filter(is_duplicate).to_pylist()[0]
     return row["dataset"], row["sample_id"]

@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 from itertools import islice
 
 from faceworth import filesystem
-from faceworth.readers.inputs import list_shards
 from faceworth.readers.listing import SampleLister
+from faceworth.readers.registry import create_reader
 from faceworth.runners import Runner, create_runner
 from faceworth.schemas.hardware import Hardware
 from faceworth.schemas.job import InputSplit, Job, PathRange
@@ -29,9 +29,10 @@ def iter_manifest_uris(job: Job) -> Iterator[str]:
     """Yield the images in the first rows of each manifest, which may be on other storage than the manifest."""
     lister = SampleLister(job)
     for source in job.inputs:
-        if source.kind != "manifest":
+        reader = create_reader(source, job.options)
+        if not reader.has_external_uris:
             continue
-        first_split = InputSplit(0, source, list_shards(source)[0])
+        first_split = InputSplit(0, source, reader.list_files()[0])
         tables = lister.list_samples(first_split, PathRange())
         for samples in islice(tables, 1):
             yield from samples["uri"].drop_null().to_pylist()

@@ -10,6 +10,7 @@ from faceworth.schemas.options import JobOptions, Options, SerFiq
 from faceworth.schemas.preprocessing import Preprocessing
 
 NumberFormat = Literal["float32", "bfloat16", "float16", "int8"]
+EMBEDDINGS_KIND = "embeddings"  # The `Input.kind` of a manifest that gives embeddings instead of images
 FACE_TABLE = "_faces"  # The stored detections. No comparator's name starts with an underscore.
 QUALITY_PREFIX = "quality_"  # Of a quality model's column. Its ModelSpec and its stored table have the same name.
 
@@ -20,11 +21,16 @@ class Input:
 
     dataset: str
     path: str
-    kind: Literal["folder", "manifest", "embeddings", "recordio", "webdataset", "zip", "pairs"]
+    kind: str  # The `kind` of its Reader. Other code asks that class (readers/registry.py), and never tests this.
     layout: str = "folders"
     selects_references: bool = False
     repeats_keys: bool = False  # In its shards, whose names then begin each sample_id
     strips_enclosing_directory: bool = False  # From the names of an archive's members
+
+    @property
+    def has_images(self) -> bool:
+        """False if the input gives embeddings instead."""
+        return self.kind != EMBEDDINGS_KIND
 
 
 @dataclass(frozen=True)
@@ -181,7 +187,7 @@ class Job:
 
     @property
     def has_images(self) -> bool:
-        return self.inputs[0].kind != "embeddings"
+        return self.inputs[0].has_images
 
     @property
     def reads_pcollection(self) -> bool:

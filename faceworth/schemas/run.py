@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from faceworth.schemas.job import Input
+
 FORMAT_VERSION = 3
 
 
@@ -58,9 +60,14 @@ class Run:
         return any(self.corrections.values())
 
     @property
+    def sources(self) -> list[Input]:
+        """`inputs` as typed values."""
+        return [Input(**fields) for fields in self.inputs]
+
+    @property
     def has_images(self) -> bool:
         """False for a run on given embeddings."""
-        return self.inputs[0]["kind"] != "embeddings"
+        return self.sources[0].has_images
 
     @property
     def has_labels(self) -> bool:

@@ -14,9 +14,9 @@ from apache_beam.transforms.window import GlobalWindows
 from faceworth.models.specs import resolve_models
 from faceworth.models.weights_staging import stage_weights
 from faceworth.readers import elements
-from faceworth.readers.inputs import describe_manifest
-from faceworth.readers.manifest import parse_manifest_batch
-from faceworth.readers.manifest_columns import list_extra_columns
+from faceworth.readers.formats.manifest import describe_manifest
+from faceworth.readers.manifests.columns import list_extra_columns
+from faceworth.readers.manifests.rows import parse_manifest_batch
 from faceworth.readers.reference_list import ReferenceList
 from faceworth.readers.samples import add_sample_keys
 from faceworth.schemas.errors import FaceworthError

@@ -14,9 +14,9 @@ from apache_beam.typehints.schemas import named_fields_from_element_type
 from faceworth.filesystem import parquet_files
 from faceworth.models.specs import predict_comparator_names, resolve_models
 from faceworth.readers.elements import SOURCE_NAME
-from faceworth.readers.inputs import describe_manifest, list_shards
-from faceworth.readers.manifest import read_first_rows
-from faceworth.readers.manifest_columns import find_aliases, list_extra_columns, rename_aliases
+from faceworth.readers.formats.manifest import describe_manifest
+from faceworth.readers.manifests.columns import find_aliases, list_extra_columns, rename_aliases
+from faceworth.readers.registry import create_reader
 from faceworth.schemas.columns import (
     append_extra_fields,
     create_labels_schema,
@@ -88,8 +88,8 @@ def predict_row_schema(job: Job, element_type: Any) -> RowSchema:
     if job.reads_pcollection:
         manifests = _create_empty_manifests(job, element_type)
     else:
-        paths = [list_shards(source)[0] for source in job.inputs if source.kind in ("manifest", "embeddings")]
-        manifests = [read_first_rows(path, job.options) for path in paths]
+        tables = [create_reader(source, job.options).read_first_rows() for source in job.inputs]
+        manifests = [table for table in tables if table is not None]
     comparator_names = job.comparator_names or _predict_comparator_names(job, manifests)
     on_top_names = parse_name_value_pairs(job.label_options.on_top, "--on-top")
     schema = create_labels_schema(comparator_names, on_top_names, has_variants=job.label_options.augment > 0)
@@ -100,7 +100,7 @@ def predict_row_schema(job: Job, element_type: Any) -> RowSchema:
 def _predict_comparator_names(job: Job, manifests: list[pa.Table]) -> list[str]:
     columns = [normalize_column_name(name) for manifest in manifests for name in manifest.column_names]
     source = describe_manifest("", "", columns, job.options)
-    if source.kind == "embeddings":
+    if not source.has_images:
         return resolve_models(replace(job, inputs=(source,)), columns).comparator_names
     return predict_comparator_names(job.options)
 

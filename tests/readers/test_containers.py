@@ -18,12 +18,11 @@ import pytest
 
 import faceworth
 from faceworth import FaceworthError, filesystem
+from faceworth.readers.formats.pair_set import read_pair_set
+from faceworth.readers.formats.zip_archive import list_zip_images
 from faceworth.readers.images import read_images
-from faceworth.readers.pair_set import read_pair_set
-from faceworth.readers.webdataset import list_shard
-from faceworth.readers.zip_archive import list_zip_images
+from faceworth.readers.tar_files import list_tar_members
 from faceworth.schemas.job import Input
-from faceworth.schemas.options import Options
 from faceworth.schemas.skipped_files import SkippedFiles, SkipReason
 
 
@@ -181,13 +180,12 @@ def test_every_member_is_a_sample_a_label_or_counted(tmp_path):
             member = tarfile.TarInfo(name)
             member.type = member_type
             archive.addfile(member)
-    (table,) = list_shard(source.path, source, Options([source.path], "out"), skipped)
-    assert table["sample_id"].to_pylist() == ["a/1.png"]
+    assert [member.name for member in list_tar_members(source.path, skipped)] == ["a/1.png", "a/1.cls"]
     assert skipped.counts == {SkipReason.HIDDEN: 2, SkipReason.NOT_AN_IMAGE: 1, SkipReason.NOT_A_REGULAR_FILE: 2}
 
 
 def test_zip_member_over_the_size_limit_has_that_error_without_being_read(dataset, monkeypatch):
-    monkeypatch.setattr("faceworth.readers.zip_archive.MAX_IMAGE_BYTES", 1000)
+    monkeypatch.setattr("faceworth.readers.formats.zip_archive.MAX_IMAGE_BYTES", 1000)
     members = [("a/1.png", bytes(1000)), ("b/1.png", bytes(1001))]
     rows = dataset.list_samples(write_archive(dataset.directory / "faces.zip", members))
     assert [row["error"] for row in rows.values()] == [None, "larger than the limit of 1024 MiB"]

@@ -7,7 +7,7 @@ import pytest
 import faceworth
 from faceworth import FaceworthError
 from faceworth.imaging.alignment import TEMPLATE
-from faceworth.readers.number_lists import parse_embeddings, parse_points
+from faceworth.readers.manifests.number_lists import parse_embeddings, parse_points
 from faceworth.readers.tables import TableBatch, read_batches
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import faceworth
 from faceworth import FaceworthError
-from faceworth.readers import recordio
+from faceworth.readers.formats import recordio
 from faceworth.readers.images import read_images
 from tests.helpers import get_column, read_rows_by_id
 

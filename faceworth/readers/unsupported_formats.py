@@ -6,7 +6,7 @@ from faceworth.schemas.errors import FaceworthError
 
 _EXTRACT = "extract it, and pass the directory"
 _WRITE_EMBEDDINGS = "write the vectors to Parquet, with the columns subject, role and embedding_<name>"
-# A pattern of the first bytes, the format, and the conversion
+# A pattern of the first bytes, a description of the format, and how to convert it
 _SIGNATURES = (
     (rb"\xfd7zXZ", "an xz archive", "decompress it with `xz -d`"),
     (rb"BZh\d1AY", "a bzip2 archive", "decompress it with `bzip2 -d`"),

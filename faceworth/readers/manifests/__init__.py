@@ -1,0 +1,1 @@
+"""Parsing manifests: the tables that list images or embeddings with their subjects."""
