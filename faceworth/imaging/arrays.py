@@ -26,4 +26,5 @@ def compute_weighted_sum(values: Array, weights: Iterable[float]) -> Array:
 
 
 def copy_to_host(values: Array) -> np.ndarray:
+    """Return `values` as a NumPy array. For a GPU's tensor, that synchronises with the host."""
     return values if isinstance(values, np.ndarray) else values.cpu().numpy()

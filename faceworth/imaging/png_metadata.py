@@ -30,7 +30,10 @@ def remove_invalid_png_metadata(data: bytes) -> bytes:
         if is_metadata and not _is_valid_chunk(parser, data[start:stop]):
             kept_parts.append(view[kept_start:start])
             kept_start = stop
-    return b"".join([*kept_parts, view[kept_start:]]) if kept_parts else data
+    if not kept_parts:
+        return data
+    kept_parts.append(view[kept_start:])
+    return b"".join(kept_parts)
 
 
 def _list_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
@@ -48,7 +51,8 @@ def _list_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
 def _is_valid_chunk(parser: PngStream, chunk: bytes) -> bool:
     length, chunk_type = _HEADER.unpack_from(chunk)
     payload = chunk[_HEADER.size : -_CHECKSUM_BYTES]
-    if zlib.crc32(chunk_type + payload) != int.from_bytes(chunk[-_CHECKSUM_BYTES:]):
+    stored_checksum = int.from_bytes(chunk[-_CHECKSUM_BYTES:])
+    if zlib.crc32(chunk_type + payload) != stored_checksum:
         return False
     parser.fp = io.BytesIO(payload)
     try:

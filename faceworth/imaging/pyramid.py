@@ -14,9 +14,11 @@ from array_api_compat import array_namespace
 from faceworth.imaging.arrays import Array
 
 LEVEL_COUNT = 6  # A pyramid with fewer levels repeats its last one.
-LEVEL_FIELDS = OFFSET, WIDTH, HEIGHT, REDUCTION, LEFT, TOP = range(6)
+# The columns of a level's row: its first byte, its size, and the scale and the origin of its pixels in the full image
+LEVEL_FIELDS = range(6)
+OFFSET, WIDTH, HEIGHT, REDUCTION, LEFT, TOP = LEVEL_FIELDS
 _MIN_HALVED_SIDE = 96  # No face crop shrinks a smaller level by enough to need another.
-_MIN_SCALE = 0.6  # Below it, the next level is used.
+_MIN_SCALE = 0.6  # Shrinking a level to less than this aliases, so the next level is used.
 
 # (pixels, one level of each image, transforms into those levels, side) -> uint8 RGB squares (images, side, side, 3)
 type Resampler = Callable[[Array, Array, Array, int], Array]
@@ -26,12 +28,14 @@ def get_level_sizes(width: int, height: int) -> list[tuple[int, int]]:
     """Return the width and height of each level of a pyramid."""
     sizes = [(width, height)]
     while len(sizes) < LEVEL_COUNT and max(width, height) > _MIN_HALVED_SIDE and min(width, height) > 1:
-        width, height = round(width / 2), round(height / 2)
+        width = round(width / 2)
+        height = round(height / 2)
         sizes.append((width, height))
     return sizes
 
 
 def compute_pyramid_bytes(width: int, height: int) -> int:
+    """Return the size of all levels of an RGB image of `width` x `height` pixels."""
     return sum(3 * level_width * level_height for level_width, level_height in get_level_sizes(width, height))
 
 
@@ -43,23 +47,28 @@ def write_pyramid(
     `image` shows the full image from `origin` on, at 1 / `reduction` of its size.
     """
     levels: list[tuple[int, ...]] = []
+    previous_level = None
     for width, height in get_level_sizes(image.shape[1], image.shape[0]):
-        level = pixels[offset : offset + 3 * width * height].reshape(height, width, 3)
-        if levels:
-            cv2.resize(image, None, level, 0.5, 0.5, cv2.INTER_AREA)
-        else:
+        level = _get_level_pixels(pixels, offset, width, height)
+        if previous_level is None:
             level[:] = image
+        else:
+            cv2.resize(previous_level, None, dst=level, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
         levels.append((offset, width, height, reduction, *origin))
-        image, offset, reduction = level, offset + level.size, 2 * reduction
-    return levels + levels[-1:] * (LEVEL_COUNT - len(levels))
+        previous_level = level
+        offset += level.size
+        reduction *= 2
+    while len(levels) < LEVEL_COUNT:
+        levels.append(levels[-1])
+    return levels
 
 
 def resample_with_opencv(pixels: np.ndarray, levels: np.ndarray, transforms: np.ndarray, side: int) -> np.ndarray:
-    """The Resampler of a CPU: bilinear, and black outside the image."""
+    """Resample on a CPU, bilinearly and with black outside the image. It is a Resampler."""
     squares = np.empty((len(levels), side, side, 3), np.uint8)
-    for square, (offset, width, height, *_), transform in zip(squares, levels.tolist(), transforms, strict=True):
-        level = pixels[offset : offset + 3 * width * height].reshape(height, width, 3)
-        cv2.warpAffine(level, transform, (side, side), square, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
+    for square, level, transform in zip(squares, levels.tolist(), transforms, strict=True):
+        level_pixels = _get_level_pixels(pixels, level[OFFSET], level[WIDTH], level[HEIGHT])
+        cv2.warpAffine(level_pixels, transform, (side, side), square, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
     return squares
 
 
@@ -74,9 +83,22 @@ class Pyramids:
     def resample(self, transforms: Array, side: int) -> Array:
         """Return uint8 RGB squares. `transforms` (images, 2, 3) map a square's pixel indices to the full image's."""
         xp = array_namespace(transforms)
-        steps = xp.min(xp.hypot(transforms[:, 0, :2], transforms[:, 1, :2]), axis=1, keepdims=True)
-        level_indices = xp.sum(self.levels[:, :-1, REDUCTION] <= _MIN_SCALE * steps, axis=1)
-        levels = xp.take_along_axis(self.levels, level_indices[:, None, None], axis=1)[:, 0]
+        levels = self._select_levels(transforms)
         reductions = xp.astype(levels[:, REDUCTION, None, None], transforms.dtype)
+        # A level's first pixel is centred on the first `reduction` pixels after its origin.
         shifts = transforms[:, :, 2:] - levels[:, LEFT:, None] - (reductions - 1) / 2
-        return self.resampler(self.pixels, levels, xp.concat([transforms[:, :, :2], shifts], axis=2) / reductions, side)
+        level_transforms = xp.concat([transforms[:, :, :2], shifts], axis=2) / reductions
+        return self.resampler(self.pixels, levels, level_transforms, side)
+
+    def _select_levels(self, transforms: Array) -> Array:
+        """Return each image's finest level that its transform shrinks to no less than _MIN_SCALE."""
+        xp = array_namespace(transforms)
+        axis_steps = xp.hypot(transforms[:, 0, :2], transforms[:, 1, :2])  # In pixels of the full image
+        steps = xp.min(axis_steps, axis=1, keepdims=True)
+        is_too_fine = self.levels[:, :-1, REDUCTION] <= _MIN_SCALE * steps
+        level_indices = xp.sum(is_too_fine, axis=1)
+        return xp.take_along_axis(self.levels, level_indices[:, None, None], axis=1)[:, 0]
+
+
+def _get_level_pixels(pixels: np.ndarray, offset: int, width: int, height: int) -> np.ndarray:
+    return pixels[offset : offset + 3 * width * height].reshape(height, width, 3)

@@ -1,7 +1,7 @@
 """Fusing each sequence of bias, batch norm, residual sum and activation into one pass over device memory."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,7 +9,9 @@ import torch
 from faceworth.inference.backends.torch_program import Program, Step
 
 type Epilogue = Callable[..., torch.Tensor]  # The signature of `kernels.apply_epilogue`
-_SCALE, _SHIFT, _SLOPE = range(3)
+_SCALE, _SHIFT, _SLOPE = range(3)  # The rows of a chain's factors
+_ACTIVATIONS = ("Relu", "PRelu")
+_DEFAULT_EPSILON = 1e-5  # ONNX's, for a batch norm
 
 
 @dataclass
@@ -20,13 +22,15 @@ class _Chain:
     factors: torch.Tensor
     residual_name: str = ""
 
+    @property
+    def output_name(self) -> str:
+        """The name of the last step's result."""
+        return self.steps[-1].outputs[0]
+
 
 def fuse_epilogues(program: Program, epilogue: Epilogue) -> Program:
     """Return `program` with one call of `epilogue` for each convolution and batch norm, and for what follows it."""
-    readers = defaultdict(list)
-    for step in program.steps:
-        for name in step.inputs:
-            readers[name].append(step)
+    readers = _list_readers(program)
     constants = dict(program.constants)
     replacements: dict[str, list[Step]] = {}  # By a step's first output
 
@@ -35,29 +39,32 @@ def fuse_epilogues(program: Program, epilogue: Epilogue) -> Program:
         if factors is None:
             continue
         chain = _Chain([step], factors)
-        while not _is_activation(chain.steps[-1]):
-            name = chain.steps[-1].outputs[0]
-            if len(readers[name]) != 1 or name in program.output_names or readers[name][0].outputs[0] in replacements:
-                break
-            if not _extend_chain(chain, readers[name][0], program):
-                break
+        _complete_chain(chain, program, readers, replacements)
 
-        output_name = chain.steps[-1].outputs[0]
-        constants[f"{output_name}:factors"] = chain.factors
-        replacements |= {member.outputs[0]: [] for member in chain.steps}
+        factors_name = f"{chain.output_name}:factors"
+        constants[factors_name] = chain.factors
+        for member in chain.steps:
+            replacements[member.outputs[0]] = []
         source_name = step.inputs[0]
-        if step.operator == "Conv":
-            source_name = f"{output_name}:unbiased"
+        if step.operator == "Conv":  # The convolution stays, without its bias.
+            source_name = f"{chain.output_name}:unbiased"
             replacements[step.outputs[0]].append(replace(step, inputs=step.inputs[:2], outputs=[source_name]))
-        inputs = [source_name, f"{output_name}:factors", chain.residual_name]
-        replacements[output_name].append(Step("Epilogue", epilogue, inputs, [output_name], {}))
+        inputs = [source_name, factors_name, chain.residual_name]
+        replacements[chain.output_name].append(Step("Epilogue", epilogue, inputs, [chain.output_name], {}))
 
-    steps = [fused for step in program.steps for fused in replacements.get(step.outputs[0], [step])]
-    return replace(program, steps=steps, constants=constants)
+    fused_steps = []
+    for step in program.steps:
+        fused_steps.extend(replacements.get(step.outputs[0], [step]))
+    return replace(program, steps=fused_steps, constants=constants)
 
 
-def _is_activation(step: Step) -> bool:
-    return step.operator in ("Relu", "PRelu")
+def _list_readers(program: Program) -> dict[str, list[Step]]:
+    """Return the steps that read each tensor."""
+    readers = defaultdict(list)
+    for step in program.steps:
+        for name in step.inputs:
+            readers[name].append(step)
+    return readers
 
 
 def _compute_layer_factors(step: Step, program: Program) -> torch.Tensor | None:
@@ -71,24 +78,41 @@ def _compute_layer_factors(step: Step, program: Program) -> torch.Tensor | None:
     factors[_SHIFT] = operands[0] if operands else 0
     if step.operator == "BatchNormalization":
         _, mean, variance = operands
-        factors[_SCALE] = weight / (variance + step.options.get("epsilon", 1e-5)).sqrt()
+        epsilon = step.options.get("epsilon", _DEFAULT_EPSILON)
+        factors[_SCALE] = weight / (variance + epsilon).sqrt()
         factors[_SHIFT] -= mean * factors[_SCALE]
     return factors
 
 
+def _complete_chain(
+    chain: _Chain, program: Program, readers: dict[str, list[Step]], fused_names: Container[str]
+) -> None:
+    """Extend `chain` up to its activation, unless another step or the caller needs an intermediate result."""
+    while chain.steps[-1].operator not in _ACTIVATIONS:
+        if len(readers[chain.output_name]) != 1 or chain.output_name in program.output_names:
+            return
+        (reader,) = readers[chain.output_name]
+        if reader.outputs[0] in fused_names:
+            return
+        was_extended = _extend_chain(chain, reader, program)
+        if not was_extended:
+            return
+
+
 def _extend_chain(chain: _Chain, step: Step, program: Program) -> bool:
     """Add `step`, which alone reads the chain's result, and return True; or return False if it does not fit."""
-    name = chain.steps[-1].outputs[0]
-    other_name = next((other for other in step.inputs if other != name), "")
-    channel_values = _get_channel_values(program.constants.get(other_name), chain.factors.shape[1])
+    operand_name = next((name for name in step.inputs if name != chain.output_name), "")
+    channel_values = _get_channel_values(program.constants.get(operand_name), chain.factors.shape[1])
+    has_same_shape = program.shapes.get(operand_name) == program.shapes[chain.output_name]
     if step.operator == "Relu":
         chain.factors[_SLOPE] = 0
     elif step.operator == "PRelu" and channel_values is not None:
         chain.factors[_SLOPE] = channel_values
     elif step.operator == "Mul" and channel_values is not None and not chain.residual_name:
-        chain.factors[:_SLOPE] *= channel_values
-    elif step.operator == "Add" and program.shapes.get(other_name) == program.shapes[name] and not chain.residual_name:
-        chain.residual_name = other_name
+        chain.factors[_SCALE] *= channel_values
+        chain.factors[_SHIFT] *= channel_values
+    elif step.operator == "Add" and has_same_shape and not chain.residual_name:
+        chain.residual_name = operand_name
     else:
         return False
     chain.steps.append(step)
@@ -100,4 +124,6 @@ def _get_channel_values(constant: torch.Tensor | None, channel_count: int) -> to
     if constant is None or constant.dim() > 4:
         return None
     is_per_channel = constant.shape in ((channel_count, 1, 1), (1, channel_count, 1, 1))
-    return constant.flatten() if is_per_channel or constant.numel() == 1 else None
+    if is_per_channel or constant.numel() == 1:
+        return constant.flatten()
+    return None

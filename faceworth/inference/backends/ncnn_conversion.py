@@ -10,13 +10,39 @@ from typing import Any
 
 import numpy as np
 
-_MAGIC_NUMBER = 7767517
+_MAGIC_NUMBER = 7767517  # The first line of a `.param` file
 _FLOAT32_TAG = bytes(4)  # Precedes a convolution's weights
+# Values of ncnn's parameters
 _BINARY_OPERATIONS = {"Add": 0, "Multiply": 2}
 _POOLING_TYPES = {"MaxPool": 0, "AvgPool": 1}
 _CHANNELS_LAST_ORDER = 3
 _NEAREST_NEIGHBOUR = 1
 _RELU_ACTIVATION = 1
+
+
+class _Parameter:
+    """ncnn's numbers of the parameters that are used, by layer type. A pair is for the height and the width."""
+
+    CONVOLUTION_CHANNEL_COUNT = 0
+    CONVOLUTION_HAS_BIAS = 5
+    CONVOLUTION_WEIGHT_COUNT = 6
+    CONVOLUTION_GROUP_COUNT = 7
+    CONVOLUTION_ACTIVATION = 9
+    CONVOLUTION_KERNEL = (11, 1)
+    CONVOLUTION_DILATION = (12, 2)
+    CONVOLUTION_STRIDE = (13, 3)
+    CONVOLUTION_PADDING_BEFORE = (14, 4)
+    CONVOLUTION_PADDING_AFTER = (16, 15)
+    BINARY_OPERATION = 0
+    BINARY_HAS_SCALAR = 1
+    BINARY_SCALAR = 2
+    POOLING_TYPE = 0
+    POOLING_KERNEL = 1
+    POOLING_STRIDE = 2
+    INTERPOLATION_TYPE = 0
+    INTERPOLATION_HEIGHT = 3
+    INTERPOLATION_WIDTH = 4
+    PERMUTATION_ORDER = 0
 
 
 class UnsupportedGraphError(RuntimeError):
@@ -56,7 +82,7 @@ def convert_to_ncnn(model: Any) -> NcnnModel:
         else:
             raise UnsupportedGraphError(f"the operator {type_name}")
         fused_names.update(fused_node.get_name() for fused_node in fused_nodes)
-        last_node = [node, *fused_nodes][-1]
+        last_node = fused_nodes[-1] if fused_nodes else node
         writer.add_layer(layer, _list_variable_inputs(node), last_node.output(0))
     return writer.create_model([result.input_value(0) for result in model.get_results()])
 
@@ -71,6 +97,7 @@ class _ModelWriter:
         self._tensor_count = 0
 
     def add_layer(self, layer: _Layer, inputs: list[Any], output: Any) -> None:
+        """Append `layer`, which reads OpenVINO's tensors `inputs` and produces `output`."""
         input_names = [self._unread_names[tensor].pop() for tensor in inputs]
         output_names = self._write_layer(layer, input_names, 1)
         reader_count = len(output.get_target_inputs())
@@ -79,6 +106,7 @@ class _ModelWriter:
         self._unread_names[output] = output_names
 
     def create_model(self, outputs: list[Any]) -> NcnnModel:
+        """Return the model of all layers so far, whose results are OpenVINO's tensors `outputs`."""
         header = f"{_MAGIC_NUMBER}\n{len(self._lines)} {self._tensor_count}\n"
         output_names = [self._unread_names[tensor].pop() for tensor in outputs]
         return NcnnModel(header + "".join(self._lines), b"".join(self._weights), "tensor0", output_names)
@@ -94,7 +122,7 @@ class _ModelWriter:
 
 
 def _format_value(value: float) -> str:
-    """ncnn reads at most 15 characters, and takes a number without a point for an integer."""
+    """Return `value` in at most 15 characters, with a point unless it is an integer, as ncnn requires."""
     return f"{value:.8e}" if isinstance(value, float) else str(value)
 
 
@@ -103,53 +131,68 @@ def _convert_convolution(node: Any) -> tuple[_Layer, list[Any]]:
     kernel = _get_constant(node, 1)
     attributes = node.get_attributes()
     channel_count = node.output(0).shape[1]
-    layer = _Layer("Convolution", {0: channel_count, 5: 1, 6: kernel.size})
+    layer = _Layer("Convolution")
+    layer.parameters[_Parameter.CONVOLUTION_CHANNEL_COUNT] = channel_count
+    layer.parameters[_Parameter.CONVOLUTION_HAS_BIAS] = 1
+    layer.parameters[_Parameter.CONVOLUTION_WEIGHT_COUNT] = kernel.size
     if node.get_type_name() == "GroupConvolution":
         layer.type_name = "ConvolutionDepthWise"
-        layer.parameters[7] = len(kernel)
+        layer.parameters[_Parameter.CONVOLUTION_GROUP_COUNT] = len(kernel)
     geometry = {
-        (11, 1): kernel.shape[-2:],
-        (12, 2): attributes["dilations"],
-        (13, 3): attributes["strides"],
-        (14, 4): attributes["pads_begin"],
-        (16, 15): attributes["pads_end"],
+        _Parameter.CONVOLUTION_KERNEL: kernel.shape[-2:],
+        _Parameter.CONVOLUTION_DILATION: attributes["dilations"],
+        _Parameter.CONVOLUTION_STRIDE: attributes["strides"],
+        _Parameter.CONVOLUTION_PADDING_BEFORE: attributes["pads_begin"],
+        _Parameter.CONVOLUTION_PADDING_AFTER: attributes["pads_end"],
     }
     for numbers, height_and_width in geometry.items():
         layer.parameters.update(zip(numbers, height_and_width, strict=True))
 
     fused_nodes = []
+    last_node = node
     bias = np.zeros(channel_count, np.float32)
     reader = _find_only_reader(node, "Add")
     if reader and len(_list_variable_inputs(reader)) == 1:
         bias += _get_constant(reader, 1).ravel()
         fused_nodes.append(reader)
-    reader = _find_only_reader([node, *fused_nodes][-1], "Relu")
+        last_node = reader
+    reader = _find_only_reader(last_node, "Relu")
     if reader:
-        layer.parameters[9] = _RELU_ACTIVATION
+        layer.parameters[_Parameter.CONVOLUTION_ACTIVATION] = _RELU_ACTIVATION
         fused_nodes.append(reader)
     layer.weights = _FLOAT32_TAG + kernel.tobytes() + bias.tobytes()
     return layer, fused_nodes
 
 
 def _convert_binary_operation(node: Any) -> _Layer:
-    layer = _Layer("BinaryOp", {0: _BINARY_OPERATIONS[node.get_type_name()]})
+    layer = _Layer("BinaryOp", {_Parameter.BINARY_OPERATION: _BINARY_OPERATIONS[node.get_type_name()]})
     if len(_list_variable_inputs(node)) == 1:
         constant = _get_constant(node, 1)
         if constant.size != 1:
             raise UnsupportedGraphError(f"{node.get_type_name()} with a constant of shape {constant.shape}")
-        layer.parameters |= {1: 1, 2: float(constant.item())}
+        layer.parameters[_Parameter.BINARY_HAS_SCALAR] = 1
+        layer.parameters[_Parameter.BINARY_SCALAR] = float(constant.item())
     return layer
 
 
 def _convert_pooling(node: Any) -> _Layer:
     attributes = node.get_attributes()
-    pooling_type = _POOLING_TYPES[node.get_type_name()]
-    return _Layer("Pooling", {0: pooling_type, 1: attributes["kernel"][0], 2: attributes["strides"][0]})
+    parameters = {
+        _Parameter.POOLING_TYPE: _POOLING_TYPES[node.get_type_name()],
+        _Parameter.POOLING_KERNEL: attributes["kernel"][0],
+        _Parameter.POOLING_STRIDE: attributes["strides"][0],
+    }
+    return _Layer("Pooling", parameters)
 
 
 def _convert_upsampling(node: Any) -> _Layer:
     _, _, height, width = node.output(0).shape
-    return _Layer("Interp", {0: _NEAREST_NEIGHBOUR, 3: height, 4: width})
+    parameters = {
+        _Parameter.INTERPOLATION_TYPE: _NEAREST_NEIGHBOUR,
+        _Parameter.INTERPOLATION_HEIGHT: height,
+        _Parameter.INTERPOLATION_WIDTH: width,
+    }
+    return _Layer("Interp", parameters)
 
 
 def _find_only_reader(node: Any, type_name: str) -> Any:
@@ -174,7 +217,7 @@ _CONVERTERS: dict[str, Callable[[Any], _Layer]] = {
     "Parameter": lambda _: _Layer("Input"),
     "Relu": lambda _: _Layer("ReLU"),
     "Sigmoid": lambda _: _Layer("Sigmoid"),
-    "Transpose": lambda _: _Layer("Permute", {0: _CHANNELS_LAST_ORDER}),
+    "Transpose": lambda _: _Layer("Permute", {_Parameter.PERMUTATION_ORDER: _CHANNELS_LAST_ORDER}),
     "Reshape": lambda _: _Layer("Flatten"),
     "Interpolate": _convert_upsampling,
     **dict.fromkeys(_BINARY_OPERATIONS, _convert_binary_operation),

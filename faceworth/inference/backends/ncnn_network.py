@@ -38,7 +38,8 @@ def _convert_detector(spec: ModelSpec, side: int) -> Arrays:
     from faceworth.models.onnxruntime_network import load_onnxruntime_network
 
     graph = load_graph(spec)
-    model = convert_to_ncnn(read_static_model(graph.model.SerializeToString(), 1, side))
+    static_model = read_static_model(graph.model.SerializeToString(), batch_size=1, side=side)
+    model = convert_to_ncnn(static_model)
     arrays = {
         "description": np.array(model.description),
         "weights": np.frombuffer(model.weights, np.uint8),
@@ -47,7 +48,8 @@ def _convert_detector(spec: ModelSpec, side: int) -> Arrays:
     }
     images = np.random.default_rng(0).integers(0, 256, (1, side, side, 3), np.uint8)
     expected_outputs = load_onnxruntime_network(graph, side).run(images)
-    for actual, expected in zip(_NetworkRunner(arrays).run(images), expected_outputs, strict=True):
+    actual_outputs = _NetworkRunner(arrays).run(images)
+    for actual, expected in zip(actual_outputs, expected_outputs, strict=True):
         if actual.shape != expected.shape or not np.allclose(actual, expected, atol=_MAX_ERROR):
             raise UnsupportedGraphError("the outputs differ from onnxruntime's")
     return arrays
@@ -64,8 +66,11 @@ class _NetworkRunner:
         options = self._net.opt
         options.num_threads = 1
         options.use_vulkan_compute = False
-        options.use_fp16_packed = options.use_fp16_storage = options.use_fp16_arithmetic = False
-        options.use_bf16_packed = options.use_bf16_storage = False
+        options.use_fp16_packed = False
+        options.use_fp16_storage = False
+        options.use_fp16_arithmetic = False
+        options.use_bf16_packed = False
+        options.use_bf16_storage = False
         with tempfile.TemporaryDirectory() as directory:  # The binding reads weights only from a file.
             path = Path(directory, "weights")
             path.write_bytes(arrays["weights"].data)
@@ -73,7 +78,9 @@ class _NetworkRunner:
             _check_status(self._net.load_model(str(path)))
 
     def run(self, images: np.ndarray) -> list[np.ndarray]:
-        return [np.stack(outputs) for outputs in zip(*self._threads.map(self._run_image, images), strict=True)]
+        """Return each output of the network, with one row for each of `images`."""
+        outputs_by_image = self._threads.map(self._run_image, images)
+        return [np.stack(rows) for rows in zip(*outputs_by_image, strict=True)]
 
     def _run_image(self, image: np.ndarray) -> list[np.ndarray]:
         height, width, _ = image.shape

@@ -54,6 +54,7 @@ class _Tracer:
         self._layouts = {input_name: _Layout(example.stride(), example.dtype)}
 
     def trace_graph(self, graph: onnx.GraphProto) -> None:
+        """Run the nodes of `graph`, and record their steps, constants and shapes."""
         for tensor in graph.initializer:
             self._host_values[tensor.name] = numpy_helper.to_array(tensor)
         for node in graph.node:
@@ -66,7 +67,8 @@ class _Tracer:
         elif all(name in self._host_values for name in names):
             self._evaluate_on_host(node, [self._host_values[name] for name in names])
         elif node.op_type in _SHAPE_READERS:
-            self._evaluate_on_host(node, [np.broadcast_to(np.float32(0), self.shapes[names[0]])])
+            placeholder = np.broadcast_to(np.float32(0), self.shapes[names[0]])
+            self._evaluate_on_host(node, [placeholder])
         else:
             self._add_step(node)
 
@@ -78,8 +80,10 @@ class _Tracer:
             self._trace_node(onnx.helper.make_node("Identity", [source.name], [name]))
 
     def _evaluate_on_host(self, node: onnx.NodeProto, operands: Iterable[np.ndarray]) -> None:
-        operands_by_name = dict(zip(filter(None, node.input), operands, strict=True))
-        self._host_values.update(zip(node.output, evaluate_node(node, operands_by_name, self._opset), strict=True))
+        names = [name for name in node.input if name]
+        operands_by_name = dict(zip(names, operands, strict=True))
+        results = evaluate_node(node, operands_by_name, self._opset)
+        self._host_values.update(zip(node.output, results, strict=True))
 
     def _add_step(self, node: onnx.NodeProto) -> None:
         function = find_operator(node.op_type, self._opset, len(node.output))

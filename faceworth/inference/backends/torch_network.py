@@ -36,14 +36,16 @@ def load_torch_network(
     def run_batch(images: torch.Tensor) -> list[torch.Tensor]:
         image_count = len(images)
         if image_count < batch_size:
-            images = torch.cat([images, images.new_zeros(batch_size - image_count, side, side, 3)])
+            padding = images.new_zeros(batch_size - image_count, side, side, 3)
+            images = torch.cat([images, padding])
         outputs = program(normalize_pixels(images))
         return [output.reshape(batch_size, -1)[:image_count].float() for output in outputs]
 
     def run_network(images: torch.Tensor) -> list[torch.Tensor]:
         if len(images) <= batch_size:
             return run_batch(images)
-        return [torch.cat(outputs) for outputs in zip(*map(run_batch, images.split(batch_size)), strict=True)]
+        outputs_by_batch = [run_batch(batch) for batch in images.split(batch_size)]
+        return [torch.cat(parts) for parts in zip(*outputs_by_batch, strict=True)]
 
     runtime = Runtime("torch-triton" if epilogue else "torch", precision)
     return Network(run_network, side, runtime, graph.last_layer)

@@ -37,19 +37,28 @@ def find_operator(name: str, opset: int, output_count: int) -> Callable[..., Any
     if name == "Split":
         return partial(_split, output_count=output_count)
     if name == "Softmax" and opset < _FIRST_OPSET_WITH_SOFTMAX_ON_ONE_AXIS:
-        return lambda values, axis=1: values.flatten(axis).softmax(-1).reshape(values.shape)
+        return _apply_flattened_softmax
     return _OPERATORS.get(name)
+
+
+def _apply_flattened_softmax(values: Tensor, axis: int = 1) -> Tensor:
+    """Normalise over all axes from `axis` on, as older opsets do."""
+    return values.flatten(axis).softmax(-1).reshape(values.shape)
 
 
 def _multiply_matrices(
     left: Tensor, right: Tensor, bias: Tensor | None = None, alpha: float = 1, beta: float = 1, **transposes: int
 ) -> Tensor:
-    left = left.T if transposes.get("transA") else left
-    right = right.T if transposes.get("transB") else right
-    return alpha * (left @ right) if bias is None else torch.addmm(bias, left, right, alpha=alpha, beta=beta)
+    if transposes.get("transA"):
+        left = left.T
+    if transposes.get("transB"):
+        right = right.T
+    if bias is None:
+        return alpha * (left @ right)
+    return torch.addmm(bias, left, right, alpha=alpha, beta=beta)
 
 
-def _attend(
+def _apply_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -86,22 +95,27 @@ def _normalize_rms(values: Tensor, scale: Tensor, axis: int = -1, epsilon: float
 def _normalize_groups(
     values: Tensor, scale: Tensor, bias: Tensor, num_groups: int = 0, epsilon: float = 1e-5, **_: Any
 ) -> Tensor:
-    """Without `num_groups`, each channel is a group, which is instance normalisation."""
+    """Apply a group normalisation, or without `num_groups` an instance normalisation."""
     return functional.group_norm(values, num_groups or len(scale), scale, bias, epsilon)
 
 
 def _apply_prelu(values: Tensor, slopes: Tensor) -> Tensor:
     is_per_channel = slopes.shape[-3:] == (slopes.numel(), 1, 1) and values.dim() == 4
-    return values.prelu(slopes.flatten()) if is_per_channel else torch.where(values < 0, values * slopes, values)
+    if is_per_channel:
+        return values.prelu(slopes.flatten())
+    return torch.where(values < 0, values * slopes, values)
 
 
 def _divide(dividend: Tensor, divisor: Tensor) -> Tensor:
-    return torch.div(dividend, divisor, rounding_mode=None if dividend.is_floating_point() else "trunc")
+    rounding_mode = None if dividend.is_floating_point() else "trunc"
+    return torch.div(dividend, divisor, rounding_mode=rounding_mode)
 
 
 def _clip(values: Tensor, min: float = -math.inf, max: float = math.inf) -> Tensor:
     limits = torch.finfo(values.dtype)  # An exporter writes float32's limits for an absent bound.
-    return values.clamp(min if min > limits.min else -math.inf, max if max < limits.max else math.inf)
+    lower_bound = min if min > limits.min else -math.inf
+    upper_bound = max if max < limits.max else math.inf
+    return values.clamp(lower_bound, upper_bound)
 
 
 def _reduce(
@@ -117,24 +131,27 @@ def _reduce(
 
 
 def _reshape(values: Tensor, shape: Sequence[int], allowzero: int = 0) -> Tensor:
-    """A size of 0 stands for that of the input, because no network has an empty tensor."""
+    """Reshape `values`. A size of 0 always copies that of the input, because no network has an empty tensor."""
     return values.reshape([size or values.shape[axis] for axis, size in enumerate(shape)])
 
 
 def _unsqueeze(values: Tensor, axes: int | Sequence[int]) -> Tensor:
     axes = [axes] if isinstance(axes, int) else axes
     rank = values.dim() + len(axes)
-    return reduce(torch.unsqueeze, sorted(axis % rank for axis in axes), values)
+    for axis in sorted(axis % rank for axis in axes):
+        values = values.unsqueeze(axis)
+    return values
 
 
 def _slice(
     values: Tensor, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] = (), steps: Sequence[int] = ()
 ) -> Tensor:
     for index, axis in enumerate(axes or range(len(starts))):
-        selected = range(values.shape[axis])[starts[index] : ends[index] : steps[index] if steps else 1]
-        ascending = selected if selected.step > 0 else selected[::-1]
+        step = steps[index] if steps else 1
+        selected = range(values.shape[axis])[starts[index] : ends[index] : step]
+        ascending = selected if step > 0 else selected[::-1]  # torch slices only forwards.
         values = torch.ops.aten.slice(values, axis, ascending.start, ascending.stop, ascending.step)
-        if selected.step < 0:
+        if step < 0:
             values = values.flip(axis)
     return values
 
@@ -142,7 +159,9 @@ def _slice(
 def _split(
     values: Tensor, *, output_count: int, split: Sequence[int] = (), axis: int = 0, num_outputs: int = 0
 ) -> Sequence[Tensor]:
-    return values.split(list(split), axis) if split else values.chunk(output_count, axis)
+    if split:
+        return values.split(list(split), axis)
+    return values.chunk(output_count, axis)
 
 
 def _gather(values: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
@@ -153,7 +172,8 @@ def _gather(values: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
 
 def _quantize(values: Tensor, scale: Tensor, zero_point: Tensor, **_: Any) -> Tensor:
     limits = torch.iinfo(zero_point.dtype)
-    return ((values.float() / scale).round() + zero_point).clamp(limits.min, limits.max)
+    integers = (values.float() / scale).round() + zero_point
+    return integers.clamp(limits.min, limits.max)
 
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -166,7 +186,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Gemm": _multiply_matrices,
     "MatMul": torch.matmul,
     "Einsum": lambda *operands, equation: torch.einsum(equation, *operands),
-    "Attention": _attend,
+    "Attention": _apply_attention,
     "BatchNormalization": _normalize_batch,
     "LayerNormalization": _normalize_layer,
     "RMSNormalization": _normalize_rms,
@@ -191,9 +211,28 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "Softmax": lambda values, axis=-1: values.softmax(axis),
     "Clip": _clip,
     # Arithmetic
-    **{name: getattr(torch, name.lower()) for name in ("Add", "Sub", "Mul", "Pow", "Neg", "Abs", "Sign", "Reciprocal")},
-    **{name: getattr(torch, name.lower()) for name in ("Sqrt", "Exp", "Log", "Erf", "Sin", "Cos", "Tanh")},
-    **{name: getattr(torch, name.lower()) for name in ("Floor", "Ceil", "Round", "Where", "IsNaN", "Greater", "Less")},
+    "Add": torch.add,
+    "Sub": torch.sub,
+    "Mul": torch.mul,
+    "Pow": torch.pow,
+    "Neg": torch.neg,
+    "Abs": torch.abs,
+    "Sign": torch.sign,
+    "Reciprocal": torch.reciprocal,
+    "Sqrt": torch.sqrt,
+    "Exp": torch.exp,
+    "Log": torch.log,
+    "Erf": torch.erf,
+    "Sin": torch.sin,
+    "Cos": torch.cos,
+    "Tanh": torch.tanh,
+    "Floor": torch.floor,
+    "Ceil": torch.ceil,
+    "Round": torch.round,
+    "Where": torch.where,
+    "IsNaN": torch.isnan,
+    "Greater": torch.greater,
+    "Less": torch.less,
     "Div": _divide,
     "Equal": torch.eq,
     "GreaterOrEqual": torch.ge,

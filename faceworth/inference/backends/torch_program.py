@@ -19,14 +19,15 @@ class Step:
 
     def run(self, tensors: dict[str, torch.Tensor]) -> None:
         """Add the outputs to `tensors`."""
-        result = self.function(*(tensors[name] if name else None for name in self.inputs), **self.options)
+        operands = [tensors[name] if name else None for name in self.inputs]
+        result = self.function(*operands, **self.options)
         results = [result] if isinstance(result, torch.Tensor) else result
         tensors.update(zip(self.outputs, results, strict=False))  # An optional output is not computed.
 
 
 @dataclass(frozen=True)
 class Program:
-    """`constants` are on the device. `shapes` has the shape of each step's outputs."""
+    """A network's steps in order. `constants` are on the device. `shapes` has the shape of each step's outputs."""
 
     input_name: str
     output_names: Sequence[str]
@@ -36,7 +37,7 @@ class Program:
 
     def __call__(self, images: torch.Tensor) -> list[torch.Tensor]:
         """Return the outputs for `images`, whose type is that of the matrix products."""
-        last_readers = {name: step for step in self.steps for name in step.inputs if name not in self.output_names}
+        last_readers = self._find_last_readers()
         tensors = self.constants | {self.input_name: images}
         with enable_mixed_precision(images):
             for step in self.steps:
@@ -46,8 +47,17 @@ class Program:
                         tensors.pop(name, None)
         return [tensors[name] for name in self.output_names]
 
+    def _find_last_readers(self) -> dict[str, Step]:
+        """Return the step after which each intermediate tensor can be freed."""
+        last_readers = {}
+        for step in self.steps:
+            for name in step.inputs:
+                if name not in self.output_names:
+                    last_readers[name] = step
+        return last_readers
+
 
 def enable_mixed_precision(images: torch.Tensor) -> torch.autocast:
     """Return a context in which products have the type of `images`, and operators that need the range have float32."""
     is_reduced = images.dtype == torch.float16
-    return torch.autocast(images.device.type, torch.float16, is_reduced, cache_enabled=False)
+    return torch.autocast(images.device.type, torch.float16, enabled=is_reduced, cache_enabled=False)

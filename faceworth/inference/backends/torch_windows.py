@@ -21,8 +21,19 @@ def convolve(values: Tensor, weight: Tensor, bias: Tensor | None = None, *, grou
     window["kernel_shape"] = kernel_shape
     values, padding = _pad_for_window(values, 0, **window)
     if weight.dtype == torch.float32:  # Only this call forbids TF32 without changing the host program's cuDNN flags.
-        geometry = strides, padding, dilations, False, [0] * len(kernel_shape), group
-        return torch.ops.aten._convolution(values, weight, bias, *geometry, **_STRICT_FLAGS)
+        output_padding = [0] * len(kernel_shape)
+        return torch.ops.aten._convolution(
+            values,
+            weight,
+            bias,
+            strides,
+            padding,
+            dilations,
+            transposed=False,
+            output_padding=output_padding,
+            groups=group,
+            **_STRICT_FLAGS,
+        )
     function = functional.conv1d if len(kernel_shape) == 1 else functional.conv2d
     return function(values, weight, bias, strides, padding, dilations, group)
 
@@ -30,8 +41,9 @@ def convolve(values: Tensor, weight: Tensor, bias: Tensor | None = None, *, grou
 def pool_maximum(values: Tensor, *, ceil_mode: int = 0, **window: Any) -> Tensor:
     """Return the maximum of each window."""
     values, padding = _pad_for_window(values, -math.inf, **window)
-    geometry = window["kernel_shape"], window.get("strides", 1), padding, window.get("dilations", 1)
-    return functional.max_pool2d(values, *geometry, bool(ceil_mode))
+    strides = window.get("strides", 1)
+    dilations = window.get("dilations", 1)
+    return functional.max_pool2d(values, window["kernel_shape"], strides, padding, dilations, bool(ceil_mode))
 
 
 def pool_average(values: Tensor, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any) -> Tensor:
@@ -55,11 +67,18 @@ def pad(
     constant_value: float = 0,
     axes: Sequence[int] = (),
 ) -> Tensor:
-    """`pads` has the widths before each of `axes`, and then those after each. `value` is an older `constant_value`."""
-    axes = [axis % values.dim() for axis in axes or range(values.dim())]
-    widths_by_axis = {axis: (pads[index], pads[index + len(axes)]) for index, axis in enumerate(axes)}
-    first_axis = 0 if mode == "constant" else 2
-    widths = [width for axis in reversed(range(first_axis, values.dim())) for width in widths_by_axis.get(axis, (0, 0))]
+    """Return `values` with padding.
+
+    `pads` has the widths before each of `axes`, and then those after each. `value` is an older `constant_value`.
+    """
+    axes = axes or range(values.dim())
+    widths_by_axis = {}
+    for index, axis in enumerate(axes):
+        widths_by_axis[axis % values.dim()] = (pads[index], pads[index + len(axes)])
+    first_axis = 0 if mode == "constant" else 2  # torch's other modes take only the spatial axes.
+    widths: list[int] = []
+    for axis in reversed(range(first_axis, values.dim())):
+        widths.extend(widths_by_axis.get(axis, (0, 0)))
     return functional.pad(values, widths, _PADDING_MODES[mode], value or constant_value)
 
 
@@ -72,7 +91,9 @@ def resize(
     **_: Any,
 ) -> Tensor:
     """Resize the last two axes, with the conventions that torch exports."""
-    aligns_corners = None if mode == "nearest" else coordinate_transformation_mode == "align_corners"
+    aligns_corners = None
+    if mode != "nearest":
+        aligns_corners = coordinate_transformation_mode == "align_corners"
     size = sizes[-2:] or None
     scale_factor = scales[-2:] or None
     return functional.interpolate(values, size, scale_factor, _INTERPOLATION_MODES[mode], aligns_corners)
@@ -96,9 +117,11 @@ def _pad_for_window(
     if auto_pad.startswith("SAME"):
         for axis, size in enumerate(values.shape[2:]):
             last_start = (size - 1) // strides[axis] * strides[axis]
-            total = max(last_start + (kernel_shape[axis] - 1) * dilations[axis] + 1 - size, 0)
+            window_extent = (kernel_shape[axis] - 1) * dilations[axis] + 1
+            total = max(last_start + window_extent - size, 0)
             before[axis] = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
             after[axis] = total - before[axis]
     if before == after:
         return values, before
-    return pad(values, before + after, constant_value=fill_value, axes=range(2, 2 + rank)), [0] * rank
+    padded = pad(values, before + after, constant_value=fill_value, axes=range(2, 2 + rank))
+    return padded, [0] * rank

@@ -5,7 +5,7 @@ tensors stay split into their even and odd rows.
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,29 +16,35 @@ _GEOMETRY = {"strides": [1, 1], "dilations": [1, 1], "pads_begin": [1, 1], "pads
 _POINTWISE = {"Add": ops.add, "PRelu": ops.prelu, "Relu": ops.relu, "BatchNormInference": ops.batch_norm_inference}
 
 
+class _RowHalves(NamedTuple):
+    even: Any
+    odd: Any
+
+
 def apply_winograd(model: Any) -> None:
     """Rewrite `model` in place. It must have a static input shape and folded constants."""
-    split_tensors: dict[Any, list[Any]] = {}
+    split_tensors: dict[Any, _RowHalves] = {}
 
     @cache
-    def get_row_halves(tensor: Any) -> list[Any]:
-        return split_tensors.get(tensor) or _split_rows(tensor)
+    def get_row_halves(tensor: Any) -> _RowHalves:
+        if tensor in split_tensors:
+            return split_tensors[tensor]
+        return _split_rows(tensor)
 
     @cache
     def get_interleaved(tensor: Any) -> Any:
-        return _interleave_rows(*split_tensors[tensor]).output(0)
+        return _interleave_rows(split_tensors[tensor]).output(0)
 
     for node in model.get_ordered_ops():
         inputs = node.input_values()
         is_static = all(tensor.partial_shape.is_static for tensor in inputs)
+        has_split_input = any(tensor in split_tensors for tensor in inputs)
         if is_static and _is_eligible(node):
-            even, odd = get_row_halves(inputs[0])
-            split_tensors[node.output(0)] = _convolve_halves(even, odd, inputs[1].get_node().data)
-        elif is_static and node.get_type_name() in _POINTWISE and any(tensor in split_tensors for tensor in inputs):
-            build, attributes = _POINTWISE[node.get_type_name()], node.get_attributes()
-            split_tensors[node.output(0)] = [
-                build(*half, **attributes) for half in zip(*map(get_row_halves, inputs), strict=True)
-            ]
+            image, kernel = inputs
+            split_tensors[node.output(0)] = _convolve_halves(get_row_halves(image), kernel.get_node().data)
+        elif is_static and has_split_input and node.get_type_name() in _POINTWISE:
+            operands = [get_row_halves(tensor) for tensor in inputs]
+            split_tensors[node.output(0)] = _apply_to_halves(node, operands)
         else:
             for port, tensor in zip(node.inputs(), inputs, strict=True):
                 if tensor in split_tensors:
@@ -50,42 +56,62 @@ def _is_eligible(node: Any) -> bool:
     if node.get_type_name() != "Convolution" or node.get_attributes() != _GEOMETRY:
         return False
     image, kernel = node.input_values()
-    _, channels, height, _ = image.shape
-    is_3x3 = kernel.get_node().get_type_name() == "Constant" and list(kernel.shape)[2:] == [3, 3] and height % 2 == 0
-    return is_3x3 and channels >= _MIN_CHANNELS
+    _, channel_count, height, _ = image.shape
+    is_constant = kernel.get_node().get_type_name() == "Constant"
+    is_3x3 = list(kernel.shape)[2:] == [3, 3]
+    return is_constant and is_3x3 and height % 2 == 0 and channel_count >= _MIN_CHANNELS
 
 
-def _convolve_halves(even: Any, odd: Any, kernel: np.ndarray) -> list[Any]:
+def _apply_to_halves(node: Any, operands: list[_RowHalves]) -> _RowHalves:
+    """Return copies of the pointwise `node` for the even and for the odd rows."""
+    create_node = _POINTWISE[node.get_type_name()]
+    attributes = node.get_attributes()
+    even_operands = [halves.even for halves in operands]
+    odd_operands = [halves.odd for halves in operands]
+    return _RowHalves(create_node(*even_operands, **attributes), create_node(*odd_operands, **attributes))
+
+
+def _convolve_halves(halves: _RowHalves, kernel: np.ndarray) -> _RowHalves:
+    """Return the convolution with a 3 x 3 `kernel`, from Winograd's four products."""
     top, middle, bottom = np.split(kernel, 3, axis=2)
-    terms = (
-        (_mix_rows(odd, [1, -1], above=1), top),
-        (ops.add(odd, even), (top + middle + bottom) / 2),
-        (ops.subtract(odd, even), (top - middle + bottom) / 2),
-        (_mix_rows(even, [-1, 1], below=1), bottom),
-    )
-    first, plus, minus, last = (
-        ops.convolution(rows, np.ascontiguousarray(weights), [1, 1], [0, 1], [0, 1], [1, 1]) for rows, weights in terms
-    )
-    return [ops.add(first, ops.add(plus, minus)), ops.add(last, ops.subtract(plus, minus))]
+    first = _convolve_rows(_mix_rows(halves.odd, [1, -1], top_padding=1), top)
+    plus = _convolve_rows(ops.add(halves.odd, halves.even), (top + middle + bottom) / 2)
+    minus = _convolve_rows(ops.subtract(halves.odd, halves.even), (top - middle + bottom) / 2)
+    last = _convolve_rows(_mix_rows(halves.even, [-1, 1], bottom_padding=1), bottom)
+    even = ops.add(first, ops.add(plus, minus))
+    odd = ops.add(last, ops.subtract(plus, minus))
+    return _RowHalves(even, odd)
 
 
-def _mix_rows(tensor: Any, factors: list[int], step: int = 1, above: int = 0, below: int = 0) -> Any:
+def _convolve_rows(tensor: Any, kernel_row: np.ndarray) -> Any:
+    kernel = np.ascontiguousarray(kernel_row)
+    return ops.convolution(tensor, kernel, strides=[1, 1], pads_begin=[0, 1], pads_end=[0, 1], dilations=[1, 1])
+
+
+def _mix_rows(tensor: Any, factors: list[int], stride: int = 1, top_padding: int = 0, bottom_padding: int = 0) -> Any:
     """Return weighted sums of adjacent rows. Unlike a slice, a convolution keeps OpenVINO's channels-last layout."""
-    kernel = np.tile(np.array(factors, tensor.get_element_type().to_dtype())[:, None], (tensor.shape[1], 1, 1, 1, 1))
-    return ops.group_convolution(tensor, kernel, [step, 1], [above, 0], [below, 0], [1, 1])
+    column = np.array(factors, tensor.get_element_type().to_dtype())[:, None]
+    kernel = np.tile(column, (tensor.shape[1], 1, 1, 1, 1))
+    return ops.group_convolution(
+        tensor, kernel, strides=[stride, 1], pads_begin=[top_padding, 0], pads_end=[bottom_padding, 0], dilations=[1, 1]
+    )
 
 
-def _split_rows(tensor: Any) -> list[Any]:
+def _split_rows(tensor: Any) -> _RowHalves:
+    """Return the even and the odd rows. A tensor that is broadcast over the rows is both."""
     shape = list(tensor.shape)
     if len(shape) < 2:
-        return [tensor, tensor]
-    tensor = ops.reshape(tensor, [1] * (4 - len(shape)) + shape, False)  # With fewer axes, layouts would be converted.
-    return (
-        [tensor, tensor] if shape[-2] == 1 else [_mix_rows(tensor, selector, step=2) for selector in ([1, 0], [0, 1])]
-    )
+        return _RowHalves(tensor, tensor)
+    image_shape = [1] * (4 - len(shape)) + shape  # With fewer axes, layouts would be converted.
+    image = ops.reshape(tensor, image_shape, special_zero=False)
+    if shape[-2] == 1:
+        return _RowHalves(image, image)
+    return _RowHalves(_mix_rows(image, [1, 0], stride=2), _mix_rows(image, [0, 1], stride=2))
 
 
-def _interleave_rows(even: Any, odd: Any) -> Any:
-    count, channels, height, width = even.shape
-    side_by_side = ops.transpose(ops.concat([even, odd], 3), [0, 2, 3, 1])
-    return ops.transpose(ops.reshape(side_by_side, [count, 2 * height, width, channels], False), [0, 3, 1, 2])
+def _interleave_rows(halves: _RowHalves) -> Any:
+    image_count, channel_count, height, width = halves.even.shape
+    side_by_side = ops.concat([halves.even, halves.odd], 3)
+    channels_last = ops.transpose(side_by_side, [0, 2, 3, 1])
+    interleaved = ops.reshape(channels_last, [image_count, 2 * height, width, channel_count], special_zero=False)
+    return ops.transpose(interleaved, [0, 3, 1, 2])
