@@ -16,6 +16,10 @@ _EXPORT_MODULES = {
     "read_labels": "storage.labels",
     "read_run": "storage.labels",
     "FaceDataset": "training.dataset",
+    "QualityScorer": "inference.scorer",
+    "ScoredFace": "inference.scorer",
+    "FaceAligner": "inference.aligner",
+    "AlignedFace": "inference.aligner",
     "LabelFaces": "pipelines.label",
     "ReadLabels": "transforms.read",
     "label": "commands.label",
@@ -34,3 +38,7 @@ def __getattr__(name: str) -> Any:
     if name not in _EXPORT_MODULES:
         raise AttributeError(f"module 'faceworth' has no attribute {name!r}")
     return getattr(import_module(f"faceworth.{_EXPORT_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])

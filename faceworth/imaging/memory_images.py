@@ -1,5 +1,6 @@
 """The forms of an image that a Python caller has in memory: encoded bytes, a Pillow image or an array."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
 
@@ -22,6 +23,9 @@ type ImageInput = Image.Image | np.ndarray | bytes | bytearray | memoryview
 type ImageOpener = Callable[[], UprightImage]  # Called for each decoding, because an UprightImage allows only one
 
 _CHANNEL_COUNTS = (1, 3, 4)  # Grey, RGB and RGBA
+# Pillow loads an opened file on first use, which fails if two threads share the image. An image's id selects its
+# lock, so that different images load concurrently. The count is prime, because ids are multiples of 16.
+_LOAD_LOCKS = [threading.Lock() for _ in range(61)]
 
 
 class DecodedImage:
@@ -55,10 +59,12 @@ def create_image_opener(image: ImageInput) -> ImageOpener:
 
 def _convert_pillow_image(image: Image.Image) -> Image.Image:
     _validate_size(image.size)
-    with convert_decode_errors():
+    lock = _LOAD_LOCKS[id(image) % len(_LOAD_LOCKS)]
+    with lock, convert_decode_errors():
         rgb = convert_to_rgb(image)
-    # Read after the pixels, because loading a TIFF applies its orientation and deletes the tag.
-    return apply_orientation(rgb, read_orientation(image))
+        # Read after the pixels, because loading a TIFF applies its orientation and deletes the tag.
+        orientation = read_orientation(image)
+    return apply_orientation(rgb, orientation)
 
 
 def _convert_array(array: np.ndarray) -> Image.Image:
