@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -51,6 +52,24 @@ def write_scaled_network(path, factor):
     kernel.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(kernel) * np.float32(factor), kernel.name))
     onnx.save(model, path)
     return create_spec(path)
+
+
+def write_root_model(path):
+    """Write a model of 16 x 16 crops that returns the mean square root of its input, which is NaN below 0."""
+    nodes = [
+        helper.make_node("Sqrt", ["crops"], ["roots"]),
+        helper.make_node("ReduceMean", ["roots"], ["means"], axes=[1, 2, 3]),
+        helper.make_node("Reshape", ["means", "shape"], ["quality"]),
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "roots",
+        [helper.make_tensor_value_info("crops", TensorProto.FLOAT, ["batch", 3, 16, 16])],
+        [helper.make_tensor_value_info("quality", TensorProto.FLOAT, ["batch"])],
+        [numpy_helper.from_array(np.int64([-1]), "shape")],
+    )
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 11)], ir_version=6), path)
+    return path
 
 
 def load_known_crops(data_directory, side):

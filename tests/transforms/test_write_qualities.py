@@ -3,10 +3,8 @@
 import tarfile
 
 import numpy as np
-import onnx
 import pyarrow.parquet as pq
 import pytest
-from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
 import faceworth
@@ -15,24 +13,7 @@ from faceworth.models.handlers import load_graph
 from faceworth.models.handlers.quality import QualityModel
 from faceworth.models.quality_models import resolve_quality_models
 from tests.helpers import ROOT, get_column, read_rows_by_id
-
-
-def write_root_model(path):
-    """Write a model of 16 x 16 crops that returns the mean square root of its input, which is NaN below 0."""
-    nodes = [
-        helper.make_node("Sqrt", ["crops"], ["roots"]),
-        helper.make_node("ReduceMean", ["roots"], ["means"], axes=[1, 2, 3]),
-        helper.make_node("Reshape", ["means", "shape"], ["quality"]),
-    ]
-    graph = helper.make_graph(
-        nodes,
-        "roots",
-        [helper.make_tensor_value_info("crops", TensorProto.FLOAT, ["batch", 3, 16, 16])],
-        [helper.make_tensor_value_info("quality", TensorProto.FLOAT, ["batch"])],
-        [numpy_helper.from_array(np.int64([-1]), "shape")],
-    )
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 11)], ir_version=6), path)
-    return path
+from tests.inference.helpers import write_root_model
 
 
 @pytest.fixture

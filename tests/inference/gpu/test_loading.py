@@ -10,12 +10,13 @@ from PIL import Image
 from benchmarks.synthetic import write_crops, write_network
 from faceworth.imaging.pyramid import Pyramids
 from faceworth.inference.backends.torch_resampling import resample_with_torch
-from faceworth.inference.batches import create_requests, map_arrays
+from faceworth.inference.batches import create_requests, map_arrays, take_rows
 from faceworth.inference.embedder import load_embedder
 from faceworth.inference.engine import start_engine
 from faceworth.inference.gpu import loading as gpu_loading
 from faceworth.inference.search import CANVAS_SIDE, ImageTask
 from faceworth.models.network import LinearLayer, Network
+from faceworth.models.quality_models import resolve_quality_models
 from faceworth.readers.images import read_images
 from faceworth.schemas.job import NO_DETECTOR, InferenceConfig, ModelSet, ModelSpec, Runtime
 from tests.inference.helpers import (
@@ -23,6 +24,7 @@ from tests.inference.helpers import (
     HostTensorDetector,
     create_spec,
     embed_with_onnxruntime,
+    write_root_model,
     write_scaled_network,
 )
 
@@ -30,14 +32,42 @@ FLOAT16 = InferenceConfig("cuda", "float16")
 FLOAT32 = InferenceConfig("cuda", "float32")
 
 
+# The largest error of one image. That of `embeddings` is Euclidean, over two comparators' unit vectors.
+MAX_ERRORS = {
+    "float32": {"faces": 0.01, "measures": 0.02, "embeddings": 0.01, "serfiq": 5e-5},
+    "float16": {"faces": 0.5, "measures": 0.5, "embeddings": 0.1, "serfiq": 0.005},
+}
+# In float16, two anchors of equal confidence can swap. That moves a face by pixels, in few images.
+MAX_SWAPPED_IMAGES = {"float32": 0, "float16": 2}
+MAX_ERRORS_AFTER_SWAP = {"faces": 8, "embeddings": 0.4, "serfiq": 0.02}
+
+
+def compute_image_errors(actual, expected, name):
+    differences = getattr(actual, name) - getattr(expected, name)
+    if name == "embeddings":
+        return np.linalg.norm(differences, axis=1)
+    return np.abs(differences).max(axis=1)
+
+
+def assert_close_results(actual, expected, precision):
+    """Check every image, and not a statistic of all of them."""
+    np.testing.assert_array_equal(actual.face_counts, expected.face_counts)
+    is_swapped = compute_image_errors(actual, expected, "faces") > MAX_ERRORS[precision]["faces"]
+    assert is_swapped.sum() <= MAX_SWAPPED_IMAGES[precision]
+    for name, limit in MAX_ERRORS[precision].items():
+        assert compute_image_errors(actual, expected, name)[~is_swapped].max() <= limit, name
+    for name, limit in MAX_ERRORS_AFTER_SWAP.items():
+        assert compute_image_errors(actual, expected, name).max() <= limit, name
+
+
 @pytest.fixture
 def embed_on_device(monkeypatch):
     monkeypatch.setattr(gpu_loading, "BATCH_SIZE", 8)
 
-    def embed(tasks, device, config, detector, comparators):
+    def embed(tasks, device, config, detector, comparators, quality_models=()):
         monkeypatch.setattr("faceworth.inference.engine.require_gpus", lambda: [device])
         with ExitStack() as resources:
-            engine = start_engine(config, ModelSet(detector, comparators), read_images, resources)
+            engine = start_engine(config, ModelSet(detector, comparators, quality_models), read_images, resources)
             return engine.embed_images(tasks, engine.model_names), {runtime for _, runtime in engine.list_runtimes()}
 
     return embed
@@ -75,12 +105,8 @@ def test_real_faces_equal_onnxruntime(
 
     assert runtimes == {Runtime(expected_backend, config.precision)}
     assert embedded.results.is_complete.tolist() == expected.is_complete.tolist() == [True] * len(paths) + [False]
-    tolerances = {"faces": 0.02, "face_counts": 0, "measures": 0.02, "embeddings": 0.002, "serfiq": 5e-4}
-    for name, tolerance in tolerances.items():
-        actual_values, expected_values = (getattr(results, name)[:-1] for results in (embedded.results, expected))
-        errors = np.abs(actual_values - expected_values).reshape(len(paths), -1).max(axis=1)
-        # In float16, two anchors of equal confidence can swap in a few images.
-        assert np.median(errors) <= 25 * tolerance if config is FLOAT16 else errors.max() <= tolerance, name
+    face_rows = slice(len(paths))
+    assert_close_results(take_rows(embedded.results, face_rows), take_rows(expected, face_rows), config.precision)
 
 
 @pytest.mark.parametrize("device", TORCH_DEVICES)
@@ -101,6 +127,15 @@ def test_stage_that_synchronises_runs_without_capture(embed_on_device, crop_task
     embedded, _ = embed_on_device(crop_tasks, device, FLOAT32, NO_DETECTOR, comparators)
     assert "falls back" not in caplog.text
     assert np.abs((embedded.results.embeddings * expected.embeddings).sum(axis=1) - 2).max() < 0.02
+
+
+@pytest.mark.parametrize("device", TORCH_DEVICES)
+def test_quality_model_alone_runs_in_float32(embed_on_device, crop_tasks, tmp_path, device):
+    specs = resolve_quality_models({"root": write_root_model(tmp_path / "root.onnx")})
+    expected = [np.sqrt(np.asarray(Image.open(task.uri)) / 255).mean() for task in crop_tasks]
+    embedded, (runtime,) = embed_on_device(crop_tasks, device, FLOAT16, NO_DETECTOR, [], specs)
+    assert runtime.precision == "float32"
+    np.testing.assert_allclose(embedded.results.qualities[:, 0], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("method", ["sampled", "expected"])
