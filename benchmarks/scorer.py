@@ -22,8 +22,9 @@ import faceworth
 
 START_COUNT = 5
 START_SCRIPT = """
-import sys, faceworth
+import os, sys, faceworth
 faceworth.QualityScorer(sys.argv[1], sys.argv[2]).score_image(open(sys.argv[3], "rb").read())
+os._exit(0)
 """
 PHOTO_COUNT = 200
 LARGE_PHOTO_COUNT = 10
@@ -83,7 +84,7 @@ def main() -> None:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # Before the libraries create their threads
 
     start_scorer = partial(start_scorer_process, arguments.model, arguments.detector, paths[0])
-    print_times("A new process, up to its first score and its exit", [start_scorer] * START_COUNT)
+    print_times("A new process, up to its first score", [start_scorer] * START_COUNT)
 
     scorer = faceworth.QualityScorer(arguments.model, arguments.detector)
     images = [Image.open(path).convert("RGB") for path in paths]

@@ -1,5 +1,6 @@
 """Finding and aligning the face in one image in memory, with the steps that the pipelines run on batches."""
 
+import os
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -50,6 +51,7 @@ class FaceAligner:
     def __init__(self, detector: PathLike | None = None) -> None:
         self._embedder = load_detection_embedder(detector)
         self._has_detector = FACE_TABLE in self._embedder.runtimes
+        self._process_id = os.getpid()
 
     def align_image(self, image: ImageInput, side: int = ALIGNED_SIDE) -> AlignedFace | None:
         """Return the largest, most central face of `image`, or None if it has no face.
@@ -60,8 +62,12 @@ class FaceAligner:
             side: The width and the height of the crop.
 
         Raises:
-            FaceworthError: If `image` or `side` is invalid, or the detector returns NaN.
+            FaceworthError: If `image` or `side` is invalid, the detector returns NaN, or the process has forked.
         """
+        if os.getpid() != self._process_id:  # The backends' threads do not survive a fork, so a call would block.
+            raise FaceworthError(
+                "this QualityScorer or FaceAligner was created before the process forked; create one in each worker"
+            )
         if not isinstance(side, int | np.integer) or not 1 < side <= _MAX_CROP_SIDE:
             raise FaceworthError(f"side must be an integer from 2 to {_MAX_CROP_SIDE}, not {side!r}")
         try:

@@ -1,5 +1,6 @@
 import bz2
 import io
+import math
 import struct
 import subprocess
 import sys
@@ -22,20 +23,23 @@ def create_noise_image(random, width, height):
 def test_large_jpeg_has_a_small_preview():
     image = EncodedImage(encode_image(Image.new("RGB", (4000, 3000)), "JPEG"))
     assert image.estimate_peak_bytes(image.preview_reduction) < 4 << 20
-    assert (image.size, image.decode(image.preview_reduction).shape) == ((4000, 3000), (750, 1000, 3))
+    assert image.size == (4000, 3000)
+    assert image.decode(image.preview_reduction).shape == (750, 1000, 3)
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_jpeg_fast_path_and_regions_equal_pillow(seed):
     random = np.random.default_rng(seed)
-    (width, height), reduction = random.integers(1, 150, 2).tolist(), 1 << random.integers(5).item()
+    width, height = random.integers(1, 150, 2).tolist()
+    reduction = 1 << random.integers(5).item()
     source = create_noise_image(random, width, height).convert(random.choice(["RGB", "L"]))
     data = encode_image(source, "JPEG", subsampling=random.integers(3).item(), progressive=random.random() < 0.3)
     expected = EncodedImage(data).decode(reduction, (0, 0, width, height))  # A region is always decoded by Pillow.
-    assert expected.shape == (-(-height // reduction), -(-width // reduction), 3)
+    assert expected.shape == (math.ceil(height / reduction), math.ceil(width / reduction), 3)
     np.testing.assert_array_equal(EncodedImage(data).decode(reduction), expected)
-    left, top = width // 2 // reduction, height // 3 // reduction
-    region = left * reduction, top * reduction, width, height
+    left = width // 2 // reduction
+    top = height // 3 // reduction
+    region = (left * reduction, top * reduction, width, height)
     np.testing.assert_array_equal(EncodedImage(data).decode(reduction, region), expected[top:, left:])
 
 
@@ -46,7 +50,8 @@ def test_size_and_pixels_are_upright(tmp_path, format_name, orientation):
     exif[0x0112] = orientation
     data = encode_image(create_noise_image(np.random.default_rng(0), 30, 20), format_name, exif=exif)
     (tmp_path / "image").write_bytes(data)
-    expected, image = ImageOps.exif_transpose(Image.open(tmp_path / "image")), EncodedImage(data)
+    expected = ImageOps.exif_transpose(Image.open(tmp_path / "image"))
+    image = EncodedImage(data)
     assert image.size == expected.size == ((30, 20) if orientation < 5 else (20, 30))
     np.testing.assert_array_equal(image.decode(1), expected)
 
@@ -64,7 +69,8 @@ def test_pillows_pixel_limit_is_neither_changed_nor_applied(monkeypatch):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("format_name", ["JPEG", "PNG", "TIFF", "WEBP", "BMP", "PPM", "GIF"])
 def test_corrupt_file_decodes_at_its_size_or_raises(format_name):
-    random, error_count = np.random.default_rng(0), 0
+    random = np.random.default_rng(0)
+    error_count = 0
     intact = encode_image(create_noise_image(random, 24, 24), format_name)
     for _ in range(60):
         data = bytearray(intact[: random.integers(len(intact) // 2, 2 * len(intact))])
@@ -89,19 +95,20 @@ def test_heic_is_decoded_upright():
 @pytest.mark.parametrize(("suffix", "channels"), [(".png", ()), (".png", (3,)), (".tif", ()), (".tif", (3,))])
 def test_values_of_any_depth_in_16_bits_fill_the_8_bit_range(depth, suffix, channels):
     pixels = np.random.default_rng(0).integers(0, 256, (20, 30, *channels), np.uint16)
-    data = cv2.imencode(suffix, (pixels[..., ::-1] if channels else pixels) << depth - 8)[1].tobytes()
-    np.testing.assert_allclose(
-        EncodedImage(data).decode(1), np.broadcast_to(np.atleast_3d(pixels), (20, 30, 3)), atol=1
-    )
+    opencv_pixels = pixels[..., ::-1] if channels else pixels
+    _, data = cv2.imencode(suffix, opencv_pixels << (depth - 8))
+    expected = np.broadcast_to(np.atleast_3d(pixels), (20, 30, 3))
+    np.testing.assert_allclose(EncodedImage(data.tobytes()).decode(1), expected, atol=1)
 
 
 def test_intact_pixels_are_decoded_despite_invalid_metadata_or_a_missing_end_marker():
     photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 60, 3), np.uint8))
-    expected = np.asarray(Image.open(io.BytesIO(data := encode_image(photo, "JPEG"))))
+    data = encode_image(photo, "JPEG")
+    expected = np.asarray(Image.open(io.BytesIO(data)))
     # Orientation 6, and a latitude that is text
-    entries = struct.pack("<HHHIIHHIII", 2, 0x0112, 3, 1, 6, 0x8825, 4, 1, 38, 0) + struct.pack(
-        "<HHHIII", 1, 2, 2, 8, 56, 0
-    )
+    main_directory = struct.pack("<HHHIIHHIII", 2, 0x0112, 3, 1, 6, 0x8825, 4, 1, 38, 0)
+    gps_directory = struct.pack("<HHHIII", 1, 2, 2, 8, 56, 0)
+    entries = main_directory + gps_directory
     rotated = encode_image(photo, "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0" + entries + b"12.3456\0")
     np.testing.assert_array_equal(EncodedImage(rotated).decode(1), np.rot90(expected, -1))
     for variant in (data[:-2], encode_image(photo, "JPEG", exif=b"Exif\0\0<not TIFF>", dpi=(72, 72))):

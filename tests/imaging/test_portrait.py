@@ -14,7 +14,9 @@ HEAD = np.column_stack([TEMPLATE, [0, 0, 19, 2, 2]])
 
 def test_pixel_measures_equal_opencv():
     random = np.random.default_rng(0)
-    crops = np.stack([cv2.blur(random.integers(0, 256, (112, 112, 3), np.uint8), (n, n)) // n for n in (1, 2, 4)])
+    crops = random.integers(0, 256, (3, 112, 112, 3), np.uint8)
+    for index, factor in enumerate((1, 2, 4)):
+        crops[index] = cv2.blur(crops[index], (factor, factor)) // factor
     faces = add_boxes(np.tile(2 * TEMPLATE.ravel(), (3, 1)))
     for crop, measures in zip(crops, compute_portrait_measures(faces, crops), strict=True):
         grey = cv2.cvtColor(crop[36:104, 26:86], cv2.COLOR_RGB2GRAY).astype(float)
@@ -34,6 +36,7 @@ def test_pose_equals_that_of_the_nearest_rotation(seed):
     landmarks = 3 * rotation.apply(HEAD)[:, :2] + random.normal(100, 5, (5, 2))
     camera = np.linalg.lstsq(np.column_stack([HEAD, np.ones(5)]), landmarks)[0][:3].T
     left, _, right = np.linalg.svd(camera, full_matrices=False)
-    x, y, z = np.cross(*(rows := left @ right))
+    rows = left @ right
+    x, y, z = np.cross(rows[0], rows[1])
     expected = np.degrees([math.atan2(-x, math.hypot(y, z)), math.atan2(y, z), math.atan2(rows[1, 0], rows[0, 0])])
     np.testing.assert_allclose(np.ravel(estimate_pose(landmarks[None])), expected, atol=1e-6)

@@ -15,8 +15,9 @@ def halve_image(image):
     height = round(image.shape[0] / 2)
     width = round(image.shape[1] / 2)
     padded = np.pad(image, [(0, 1), (0, 1), (0, 0)], "edge")[: 2 * height, : 2 * width]
-    means = padded.reshape(height, 2, width, 2, 3).mean(axis=(1, 3), dtype=np.float32)
-    return np.floor(means + 0.5).astype(np.uint8)
+    row_sums = padded[::2].astype(np.uint16) + padded[1::2]
+    sums = row_sums[:, ::2] + row_sums[:, 1::2]
+    return ((sums + 2) // 4).astype(np.uint8)
 
 
 def resample_square(image, side, a, b, origin_x, origin_y):

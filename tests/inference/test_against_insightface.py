@@ -44,13 +44,14 @@ def test_detections_equal_insightface(data_directory, paths, file, side):
 def test_crops_and_embeddings_equal_insightface(real_models, paths):
     path = real_models["comparators"]["arcface"]
     detector = load_insightface_model(SCRFD, real_models["detector"], input_size=(256, 256), det_thresh=0.3)
-    reference, spec = load_insightface_model(ArcFaceONNX, path), create_spec(path)
+    reference = load_insightface_model(ArcFaceONNX, path)
+    spec = create_spec(path)
     comparator = NeuralComparator(spec, load_cpu_network(spec, "float32"), FLOAT32, np.asarray)
     for image_path in paths:
         image = cv2.imread(str(image_path))
         (box,), (landmarks,) = detector.detect(image, max_num=1)
         crop = decode_aligned_crop(image_path.read_bytes(), np.append(box[:4], landmarks))
         expected_crop = norm_crop(image, landmarks)
-        assert np.abs(crop[..., ::-1].astype(int) - expected_crop).mean() < 0.5
+        assert np.abs(crop[..., ::-1].astype(int) - expected_crop).mean() < 0.01
         expected = reference.get_feat(expected_crop)[0]
-        assert compute_cosine(comparator.embed_crops(crop[None])[0][0], expected) > 0.9995
+        assert compute_cosine(comparator.embed_crops(crop[None])[0][0], expected) > 0.99999

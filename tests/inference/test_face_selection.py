@@ -7,7 +7,8 @@ from faceworth.inference.face_selection import select_primary_faces, suppress_ov
 
 def test_suppression_equals_opencv():
     random = np.random.default_rng(0)
-    corners, sizes = random.uniform(0, 150, (50, 60, 2)), random.uniform(30, 60, (50, 60, 2))
+    corners = random.uniform(0, 150, (50, 60, 2))
+    sizes = random.uniform(30, 60, (50, 60, 2))
     confidences = np.sort(random.random((50, 60)))[:, ::-1]
     masks = suppress_overlaps(confidences, np.concatenate([corners, corners + sizes], axis=2))
     for boxes, scores, mask in zip(np.concatenate([corners, sizes], axis=2), confidences, masks, strict=True):
@@ -17,7 +18,7 @@ def test_suppression_equals_opencv():
 @pytest.mark.parametrize(
     ("hint", "is_kept", "expected_index"),
     [
-        ([np.nan] * 4, [1, 1, 1], 1),  # The central face beats a slightly larger one in the corner.
+        ([np.nan] * 4, [1, 1, 1], 1),  # The central face is preferred to a slightly larger one in the corner.
         ([np.nan] * 4, [1, 0, 1], 0),
         ([np.nan] * 4, [0, 0, 0], None),
         ([175, 175, 200, 200], [1, 1, 1], 2),
@@ -30,4 +31,5 @@ def test_primary_face_is_large_and_central_or_hinted(hint, is_kept, expected_ind
         faces, np.array([is_kept], bool), np.array([[200, 200]]), np.array([hint]), np.zeros(1, int)
     )
     assert is_found == (expected_index is not None)
-    assert not is_found or face.tolist() == faces[0, expected_index].tolist()
+    if is_found:
+        assert face.tolist() == faces[0, expected_index].tolist()

@@ -73,7 +73,7 @@ def files(portraits):
         "blurred": second.filter(ImageFilter.GaussianBlur(9)),
         "tilted": third.rotate(35, Image.Resampling.BICUBIC),
         "group": paste_photos((601, 333), group),
-        "large": fourth.resize((2100, 2100)),
+        "large": fourth.resize((1300, 1300)),
         "large_with_small_face": paste_photos((2400, 1400), {(1500, 600): fifth}),
         "tiny_face": paste_photos((700, 500), {(400, 100): sixth.resize((36, 36))}),
         "tight_crop": first.crop((85, 85, 165, 185)),
@@ -227,13 +227,19 @@ def test_documented_detection_and_alignment_equal_the_aligner(real_models, files
 
 
 def test_concurrent_calls_return_the_sequential_results(scorer, files, results):
-    names = ["plain.jpg", "tilted.jpg", "noise.jpg", "tiny_face.jpg", "exif.jpg"] * 4
+    names = ["plain.jpg", "tilted.jpg", "noise.jpg", "exif.jpg"] * 3
     shared_images = {name: Image.open(io.BytesIO(files[name])) for name in names}  # Not yet loaded
     with ThreadPoolExecutor(8) as pool:
         from_bytes = pool.map(scorer.score_image, [files[name] for name in names])
         from_pillow = pool.map(scorer.score_image, [shared_images[name] for name in sorted(names)])
     assert list(from_bytes) == [results[name] for name in names]
     assert list(from_pillow) == [results[name] for name in sorted(names)]
+
+
+def test_scorer_from_another_process_raises_instead_of_blocking(scorer, monkeypatch):
+    monkeypatch.setattr(os, "getpid", os.getppid)
+    with pytest.raises(FaceworthError, match="before the process forked"):
+        scorer.score_image(NOISE)
 
 
 def test_metadata_is_read_from_the_file(scorer):

@@ -16,7 +16,7 @@ from tests.inference.helpers import create_spec
 
 @pytest.fixture
 def detect_with_and_without_confirmation(real_models, tmp_path, monkeypatch):
-    def detect(images):
+    def detect_twice(images):
         tasks = [ImageTask(str(tmp_path / f"{index}.jpg")) for index in range(len(images))]
         for task, image in zip(tasks, images, strict=True):
             image.save(task.uri)
@@ -25,7 +25,7 @@ def detect_with_and_without_confirmation(real_models, tmp_path, monkeypatch):
         monkeypatch.setattr(embedder, "CERTAIN_CONFIDENCE", 0)
         return faces, detect_faces(detector, tasks, read_images)
 
-    return detect
+    return detect_twice
 
 
 def test_noise_a_cat_and_a_flower_have_no_face(detect_with_and_without_confirmation):
@@ -41,9 +41,12 @@ def test_noise_a_cat_and_a_flower_have_no_face(detect_with_and_without_confirmat
 def test_confirmation_keeps_poor_faces_unchanged(detect_with_and_without_confirmation, data_directory, monkeypatch):
     windows = []
     compute_transforms = embedder.compute_window_transforms
-    monkeypatch.setattr(
-        embedder, "compute_window_transforms", lambda rows, side: windows.extend(rows) or compute_transforms(rows, side)
-    )
+
+    def record_windows(rows, side):
+        windows.extend(rows)
+        return compute_transforms(rows, side)
+
+    monkeypatch.setattr(embedder, "compute_window_transforms", record_windows)
     paths = sorted((data_directory / "data/lfw").rglob("*.jpg"))[::100]
     portraits = [Image.open(path).resize((256, 256)) for path in paths]
     degradations = [("noise", 5), ("compression", 6), ("exposure", 5), ("blur", 7)]

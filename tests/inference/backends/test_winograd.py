@@ -13,12 +13,14 @@ CHANNELS = 128
 
 
 def build_random_network(random, height, width):
-    """A convolution that gains, then layers of every kind that the rewrite must carry or leave, with two outputs."""
-    nodes, weights, tensors = [], [], ["x"]
+    """Return a network with two outputs: an eligible convolution, and then layers of every kind in random order."""
+    nodes = []
+    weights = []
+    tensors = ["x"]
 
-    def add_layer(op, *operands, **attributes):
+    def add_layer(operator, *operands, **attributes):
         names = [operand if isinstance(operand, str) else add_constant(operand) for operand in operands]
-        nodes.append(helper.make_node(op, [tensors[-1], *names], [f"t{len(nodes)}"], **attributes))
+        nodes.append(helper.make_node(operator, [tensors[-1], *names], [f"t{len(nodes)}"], **attributes))
         tensors.append(nodes[-1].output[0])
 
     def add_constant(array):
@@ -54,7 +56,11 @@ def build_random_network(random, height, width):
 
 def count_products(model):
     convolutions = [node for node in model.get_ops() if node.get_type_name() == "Convolution"]
-    return sum(np.prod(list(node.shape)) * np.prod(list(node.input_value(1).shape)[1:]) for node in convolutions)
+    product_count = 0
+    for node in convolutions:
+        kernel_shape = list(node.input_value(1).shape)
+        product_count += np.prod(list(node.shape)) * np.prod(kernel_shape[1:])
+    return product_count
 
 
 @pytest.mark.parametrize(("height", "width"), [(2, 1), (2, 5), (4, 4), (6, 3), (7, 4), (8, 9), (14, 14)])
@@ -64,9 +70,9 @@ def test_rewritten_networks_equal_onnxruntime(height, width):
     x = random.standard_normal((2, CHANNELS, height, width), np.float32)
     model = core.read_model(network)
     openvino.passes.ConstantFolding().run_on_model(model)
-    before = count_products(model)
+    original_count = count_products(model)
     apply_winograd(model)
-    assert (count_products(model) < before) == (height % 2 == 0)
+    assert (count_products(model) < original_count) == (height % 2 == 0)
     outputs = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x).to_tuple()
     for actual, expected in zip(outputs, onnxruntime.InferenceSession(network).run(None, {"x": x}), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-4)
@@ -76,21 +82,23 @@ def test_iresnet50_needs_a_fifth_fewer_products(iresnet):
     model = core.read_model(onnx.load(iresnet).SerializeToString())
     model.reshape([1, 3, 112, 112])
     openvino.passes.ConstantFolding().run_on_model(model)
-    before = count_products(model)
+    original_count = count_products(model)
     apply_winograd(model)
-    assert count_products(model) < 0.8 * before
+    assert count_products(model) < 0.8 * original_count
 
 
 def test_bfloat16_error_grows_little_with_the_rewrite(data_directory, iresnet, monkeypatch, tmp_path):
     if not has_bfloat16():
         pytest.skip("this processor has no bfloat16")
-    spec, crops = create_spec(iresnet), load_known_crops(data_directory, 112)[:2]
+    spec = create_spec(iresnet)
+    crops = load_known_crops(data_directory, 112)[:2]
 
     def run_network(precision):
         return openvino_network.load_openvino_network(spec, precision).run(crops)[0]
 
     monkeypatch.setattr(openvino_network, "_has_amx", lambda: False)
-    rewritten, expected = run_network("bfloat16"), run_network("float32")
+    rewritten = run_network("bfloat16")
+    expected = run_network("float32")
     monkeypatch.setattr(openvino_network, "apply_winograd", lambda _: None)
     monkeypatch.setenv("FACEWORTH_CACHE", str(tmp_path))
     plain = run_network("bfloat16")
