@@ -31,4 +31,6 @@ def run_pipeline(catalogue_path, output_directory, parquet_prefix, **options) ->
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 4:
+        sys.exit(__doc__)
     run_pipeline(*sys.argv[1:])

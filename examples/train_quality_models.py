@@ -1,4 +1,4 @@
-"""Train three quality models on a run's train split, and rank them on the held-out subjects.
+"""Train three quality models on a run's train and validation splits, and rank them on its test subjects.
 
     python examples/train_quality_models.py RUN OUTPUT_DIRECTORY
 
@@ -7,81 +7,122 @@ They are support vector regression and a random forest on portrait measures and 
 """
 
 import argparse
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from skimage.feature import hog
+from sklearn.base import BaseEstimator
 from sklearn.compose import ColumnTransformer
 from sklearn.decomposition import PCA
 from sklearn.ensemble import RandomForestClassifier
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVR
 
 import faceworth
 from faceworth.cli import main as run_cli
 
-MEASURES = ["yaw", "pitch", "roll", "eye_distance", "sharpness", "exposure", "asymmetry"]
+ANGLES = ["yaw", "pitch", "roll"]  # Their absolute values are features too.
+MEASURES = [*ANGLES, "eye_distance", "sharpness", "exposure", "asymmetry"]
+HOG_COMPONENT_COUNT = 20  # Few enough not to outweigh the measures
+BIN_WIDTH = 10  # In points. The forest classifies the labels into bins.
 
 
-def load_split(run: Path, split: str, max_images: int) -> tuple[pa.Table, np.ndarray]:
-    """Return the rows of labels, and their features."""
+@dataclass(frozen=True)
+class Samples:
+    """Rows of labels, and a row of features for each."""
+
+    rows: pa.Table
+    features: np.ndarray
+
+
+def load_samples(run: Path, split: str, max_images: int) -> Samples:
+    """Return up to `max_images` probes of one split."""
     dataset = faceworth.FaceDataset(run, split)
-    # Held-out probes are taken in order, which keeps each subject's images together for mated pairs.
-    order = np.random.default_rng(0).permutation(len(dataset)) if split == "train" else np.arange(len(dataset))
-    crops = (dataset[index][0] for index in order[:max_images])
-    rows = dataset.rows.take(order[:max_images])
+    indices = np.arange(len(dataset))
+    if split != "test":  # Test probes stay in order, which keeps each subject's images together for mated pairs.
+        np.random.default_rng(0).shuffle(indices)
+    indices = indices[:max_images]
+
+    gradients = []
+    for index in indices:
+        crop, _ = dataset[index]
+        grey_crop = crop.mean(dim=0).numpy()
+        gradients.append(hog(grey_crop, pixels_per_cell=(14, 14), cells_per_block=(2, 2)))
+    rows = dataset.rows.take(indices)
     measures = np.column_stack([rows[name].fill_null(0) for name in MEASURES])
-    gradients = [hog(crop.mean(dim=0).numpy(), pixels_per_cell=(14, 14), cells_per_block=(2, 2)) for crop in crops]
-    return rows, np.hstack([measures, np.abs(measures[:, :3]), gradients])
+    absolute_angles = np.abs(measures[:, : len(ANGLES)])
+    return Samples(rows, np.hstack([measures, absolute_angles, gradients]))
 
 
-def add_preprocessing(model):
-    measure_count = len(MEASURES) + 3
+def load_training_samples(run: Path, max_images: int) -> Samples:
+    """Return probes of the splits that `faceworth.train` fits too."""
+    train = load_samples(run, "train", max_images)
+    validation = load_samples(run, "validation", max_images)
+    return Samples(pa.concat_tables([train.rows, validation.rows]), np.vstack([train.features, validation.features]))
+
+
+def add_preprocessing(model: BaseEstimator) -> Pipeline:
+    """Return a pipeline that standardises the measures and reduces the HOG features before `model`."""
+    measure_count = len(MEASURES) + len(ANGLES)
     columns = [
         ("measures", StandardScaler(), slice(measure_count)),
-        ("hog", PCA(20, random_state=0), slice(measure_count, None)),
+        ("hog", PCA(HOG_COMPONENT_COUNT, random_state=0), slice(measure_count, None)),
     ]
     return make_pipeline(ColumnTransformer(columns), model)
 
 
-def predict_with_svr(features: np.ndarray, labels: np.ndarray, test_inputs: np.ndarray) -> np.ndarray:
-    return add_preprocessing(SVR(C=10, epsilon=2)).fit(features, labels).predict(test_inputs)
+def predict_with_svr(training: Samples, test: Samples) -> np.ndarray:
+    """Return the scores of `test` from support vector regression on `training`."""
+    model = add_preprocessing(SVR(C=10, epsilon=2))
+    model.fit(training.features, training.rows["label"].to_numpy())
+    return model.predict(test.features)
 
 
-def predict_with_forest(features: np.ndarray, labels: np.ndarray, test_inputs: np.ndarray) -> np.ndarray:
-    """Classify into bins of ten points. The expected class has a finer ranking than the most probable one."""
-    forest = add_preprocessing(RandomForestClassifier(300, min_samples_leaf=3, n_jobs=-1, random_state=0))
-    return 10 * forest.fit(features, labels // 10).predict_proba(test_inputs) @ forest.classes_ + 5
+def predict_with_forest(training: Samples, test: Samples) -> np.ndarray:
+    """Return the scores of `test` from a random forest on `training`.
+
+    A score is the expected bin, which ranks more finely than the most probable one.
+    """
+    model = add_preprocessing(RandomForestClassifier(300, min_samples_leaf=3, n_jobs=-1, random_state=0))
+    bin_indices = training.rows["label"].to_numpy() // BIN_WIDTH
+    model.fit(training.features, bin_indices)
+    bin_centres = (model.classes_ + 0.5) * BIN_WIDTH
+    return model.predict_proba(test.features) @ bin_centres
 
 
-def main() -> int:
+def parse_arguments() -> argparse.Namespace:
+    """Return the command line's arguments."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path, help="read the labels in this output directory")
     parser.add_argument("scores", type=Path, help="write the network and the other models' scores to this directory")
     parser.add_argument("--max-images", type=int, default=10_000, help="load at most this many images of each split")
-    arguments = parser.parse_args()
+    return parser.parse_args()
 
-    rows, features = load_split(arguments.run, "train", arguments.max_images)
-    held_out = [load_split(arguments.run, split, arguments.max_images) for split in ("validation", "test")]
-    test_rows = pa.concat_tables(split_rows for split_rows, _ in held_out)
-    test_features = np.vstack([split_features for _, split_features in held_out])
-    labels = rows["label"].to_numpy()
-    predictions = {
-        "svr": predict_with_svr(features, labels, test_features),
-        "forest": predict_with_forest(features, labels, test_features),
-    }
+
+def main() -> int:
+    """Train and evaluate the models, and return the exit status."""
+    arguments = parse_arguments()
     arguments.scores.mkdir(parents=True, exist_ok=True)
-    for name, scores in predictions.items():
-        table = test_rows.select(["dataset", "sample_id"]).append_column("score", [scores])
-        pq.write_table(table, arguments.scores / f"{name}.parquet")
-    faceworth.train(arguments.run, network_path := arguments.scores / "network.onnx")
-    # `evaluate` evaluates every quality on the probes that all of them score: here, the held-out ones.
-    qualities = [f"--quality={name}={arguments.scores / name}.parquet" for name in predictions]
-    qualities.append(f"--model=network={network_path}")
-    return run_cli(["evaluate", str(arguments.run), *qualities, f"--json={arguments.scores / 'edc.json'}"])
+    training = load_training_samples(arguments.run, arguments.max_images)
+    test = load_samples(arguments.run, "test", arguments.max_images)
+
+    # `evaluate` compares all qualities on the probes that every one of them scores: here, the test probes.
+    command = ["evaluate", str(arguments.run), f"--json={arguments.scores / 'edc.json'}"]
+    for name, predict_scores in {"svr": predict_with_svr, "forest": predict_with_forest}.items():
+        scores = predict_scores(training, test)
+        table = test.rows.select(["dataset", "sample_id"]).append_column("score", [scores])
+        scores_path = arguments.scores / f"{name}.parquet"
+        pq.write_table(table, scores_path)
+        command.append(f"--quality={name}={scores_path}")
+
+    network_path = arguments.scores / "network.onnx"
+    faceworth.train(arguments.run, network_path)
+    command.append(f"--model=network={network_path}")
+    return run_cli(command)
 
 
 if __name__ == "__main__":

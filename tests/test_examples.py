@@ -23,7 +23,7 @@ def test_trained_models_are_ranked_on_held_out_subjects(london, tmp_path):
     for model in ("svr", "forest"):
         scores = pq.read_table(tmp_path / f"{model}.parquet").to_pydict()
         held_out = [labels[name] for name in scores["sample_id"]]
-        assert {row["split"] for row in held_out} == {"validation", "test"}
+        assert {row["split"] for row in held_out} == {"test"}
         assert spearmanr(scores["score"], [row["label"] for row in held_out]).statistic > 0.6, model
 
 

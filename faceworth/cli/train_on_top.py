@@ -3,9 +3,7 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from faceworth.cli.shared_arguments import (
-    add_run_argument,
-)
+from faceworth.cli.shared_arguments import add_run_argument
 
 SUMMARY = "train SER-FIQ's on-top model on a run's embeddings"
 

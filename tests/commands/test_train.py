@@ -24,6 +24,7 @@ from faceworth.models import weights
 from faceworth.readers.crops import read_crops
 from faceworth.storage import partitions
 from faceworth.storage.run_reader import RunReader
+from faceworth.storage.write_guard import OutputKind, has_signature
 from faceworth.training.backbone import resolve_backbone
 from faceworth.training.quality_graph import build_feature_model
 from tests.helpers import SyntheticDataset, read_files, write_parquet
@@ -174,8 +175,8 @@ def test_backbone_with_a_fixed_batch_size_gives_the_same_model(trained, tmp_path
     network.graph.node.insert(1, helper.make_node("Reshape", ["features", "flat_shape"], ["flat"]))
     onnx.save(network, tmp_path / "fixed.onnx")
     model = tmp_path / "model.onnx"
-    for _ in range(2):  # The second run replaces the first's file.
-        faceworth.train(trained.output_directory, model, target="grade", backbone=tmp_path / "fixed.onnx")
+    faceworth.train(trained.output_directory, model, target="grade", backbone=tmp_path / "fixed.onnx")
+    assert has_signature(str(model), OutputKind.QUALITY_MODEL)
 
     probes = read_test_probes(trained.output_directory)
     expected = run_model(trained.model, probes)

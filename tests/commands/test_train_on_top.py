@@ -16,7 +16,9 @@ def test_on_top_model_works_for_given_embeddings(tmp_path, capsys):
 
     labels = label_embeddings(samples, tmp_path, on_top={"a": model})
     probes = [row for row in labels.values() if row["split"] == "train" and row["label"] is not None]
-    assert np.corrcoef([(row["serfiq_on_top_a"], row["utility_a"]) for row in probes], rowvar=False)[0, 1] > 0.3
+    qualities = [row["serfiq_on_top_a"] for row in probes]
+    utilities = [row["utility_a"] for row in probes]
+    assert np.corrcoef(qualities, utilities)[0, 1] > 0.3
     assert "serfiq_on_top_a" in faceworth.evaluate(tmp_path / "out").qualities
     with pytest.raises(FaceworthError, match="--on-top b.*24.*16"):
         label_embeddings(samples, tmp_path, on_top={"b": model})
