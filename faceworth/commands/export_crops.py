@@ -39,11 +39,15 @@ def export_crops(
     with job.work_directory.acquire():
         if runner is None:
             steps.export_in_process(job, parts)
-        elif not _run_export_graph(job, parts, runner):
-            job.work_directory.delete_if_unused()
-            return None
-        summary = steps.read_summary(job)
-        job.work_directory.delete()
+            was_submitted = True
+        else:
+            was_submitted = _run_export_graph(job, parts, runner)
+    # The lock is released first, because NFS and Windows cannot delete a directory with an open file.
+    if not was_submitted:
+        job.work_directory.delete_if_unused()
+        return None
+    summary = steps.read_summary(job)
+    job.work_directory.delete()
     return summary
 
 

@@ -15,7 +15,8 @@ def parse_beam_options(arguments: Sequence[str], runner_name: RunnerName) -> Pip
     """Return the options in `arguments`. Raises FaceworthError for one that is unknown or does not suit the runner."""
     options = PipelineOptions(list(arguments))
     values = options.get_all_options(drop_default=True, retain_unknown_options=True)
-    unknown_names = set(values) - set(PipelineOptions([]).get_all_options())
+    known_names = set(PipelineOptions([]).get_all_options())
+    unknown_names = set(values) - known_names
     if unknown_names and runner_name != "flink":  # Flink's runner has Java options that Python does not declare.
         raise FaceworthError(f"Beam has no option --{min(unknown_names)}; faceworth's own options must precede --")
     if "runner" in values:
@@ -30,8 +31,8 @@ def parse_beam_options(arguments: Sequence[str], runner_name: RunnerName) -> Pip
 
 def set_defaults(view: PipelineOptions, **defaults: Any) -> None:
     """Set those options of `view` that the user has not set, not even to Beam's default."""
-    flags = {flag.partition("=")[0] for flag in view._flags}
-    values = view.get_all_options(drop_default=True)
+    user_flags = {flag.partition("=")[0] for flag in view._flags}
+    changed_values = view.get_all_options(drop_default=True)
     for name, value in defaults.items():
-        if name not in values and f"--{name}" not in flags:
+        if name not in changed_values and f"--{name}" not in user_flags:
             setattr(view, name, value)

@@ -39,7 +39,7 @@ class MonitoredJob:
 def show_job_messages() -> Iterator[None]:
     """Print each distinct warning and error that Beam polls from the service on stderr, until the context exits."""
     logger = logging.getLogger(_POLLING_LOGGER)
-    level = logger.level
+    previous_level = logger.level
     printer = _JobMessagePrinter()
     logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
     logger.addFilter(printer)
@@ -47,21 +47,23 @@ def show_job_messages() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(printer)
-        logger.setLevel(level)
+        logger.setLevel(previous_level)
 
 
 class _JobMessagePrinter(logging.Filter):
-    """Prints the job's messages, and passes Beam's other records on if the level of its root logger admits them."""
+    """Prints the job's messages instead of logging them."""
 
     def __init__(self) -> None:
         super().__init__()
         self._printed_lines: set[str] = set()  # The service repeats a message for each worker and each attempt.
 
     def filter(self, record: logging.LogRecord) -> bool:
+        """Print a job message once. Return True for another record that reaches the level of Beam's logger."""
         match = _parse_job_message(record.getMessage())
         if not match:
             return logging.getLogger("apache_beam").isEnabledFor(record.levelno)
-        line = f"Dataflow {match[1].lower()}: {_summarize_message(match[2])}"
+        importance, text = match.groups()
+        line = f"Dataflow {importance.lower()}: {_summarize_message(text)}"
         if line not in self._printed_lines:
             self._printed_lines.add(line)
             tqdm.write(line, sys.stderr)  # Above the progress bar
@@ -70,7 +72,11 @@ class _JobMessagePrinter(logging.Filter):
 
 def _summarize_message(text: str) -> str:
     """Return `text` as one line, without the frames of a traceback, which are indented."""
+    cause = find_worker_error(text)
+    if cause:
+        return cause
     lines = text.splitlines()
     if "Traceback (most recent call last)" in text:
         lines = [line for line in lines if not line.startswith(" ") and "Traceback" not in line]
-    return find_worker_error(text) or " ".join(" ".join(lines).split())[:_MAX_MESSAGE_LENGTH]
+    words = " ".join(lines).split()
+    return " ".join(words)[:_MAX_MESSAGE_LENGTH]

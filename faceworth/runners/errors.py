@@ -18,8 +18,9 @@ _ERROR_PATTERN = re.compile(rf"{re.escape(FaceworthError.__module__)}\.\w+: (.+?
 def unwrap_worker_errors() -> Iterator[None]:
     """Raise a worker's FaceworthError with its original message, and suppress Beam's log of it."""
     logger = logging.getLogger("apache_beam")
-    level = logger.level
-    logger.setLevel(level or logging.CRITICAL)
+    previous_level = logger.level
+    if previous_level == logging.NOTSET:  # Otherwise the user has chosen what Beam logs.
+        logger.setLevel(logging.CRITICAL)
     logging.root.addFilter(_apply_beam_log_level)  # Beam relays a cluster's stack traces through the root logger.
     try:
         yield
@@ -31,7 +32,7 @@ def unwrap_worker_errors() -> Iterator[None]:
             raise FaceworthError(cause) from None
         raise
     finally:
-        logger.setLevel(level)
+        logger.setLevel(previous_level)
         logging.root.removeFilter(_apply_beam_log_level)
 
 
@@ -49,12 +50,17 @@ def wait_for_job(result: Any, runner_name: str) -> None:
         result.cancel()
         raise
     except Exception as error:
+        cause = find_worker_error(str(error))
+        if cause:
+            raise FaceworthError(cause) from None
         details = str(error)[-_MAX_DETAILS_LENGTH:]
-        cause = find_worker_error(str(error)) or f"the {runner_name} job failed; a rerun resumes it. {details}"
-        raise FaceworthError(cause) from None
+        raise FaceworthError(f"the {runner_name} job failed; a rerun resumes it. {details}") from None
     if state != "DONE":
         raise FaceworthError(f"the {runner_name} job ended in state {state}; a rerun resumes it")
 
 
 def _apply_beam_log_level(record: logging.LogRecord) -> bool:
-    return "apache_beam" not in record.pathname or logging.getLogger("apache_beam").isEnabledFor(record.levelno)
+    """Return whether to log `record`: one from Beam's code must reach the level of Beam's logger."""
+    if "apache_beam" not in record.pathname:
+        return True
+    return logging.getLogger("apache_beam").isEnabledFor(record.levelno)

@@ -21,12 +21,11 @@ _WORKER_THREAD_PREFIXES = ("run_worker_", "read_grpc_client_inputs")  # The name
 
 
 def start_worker_pool(address: str) -> tuple[grpc.Server, int]:
-    """Return the running server and its port."""
+    """Start serving workers at `address`, and return the server and its port."""
     _suppress_disconnection_tracebacks()
     server = grpc.server(shared_unbounded_instance(), options=[("grpc.http2.max_ping_strikes", 0)])
-    beam_fn_api_pb2_grpc.add_BeamFnExternalWorkerPoolServicer_to_server(
-        BeamFnExternalWorkerPoolServicer(data_buffer_time_limit_ms=0), server
-    )
+    servicer = BeamFnExternalWorkerPoolServicer(data_buffer_time_limit_ms=0)
+    beam_fn_api_pb2_grpc.add_BeamFnExternalWorkerPoolServicer_to_server(servicer, server)
     port = server.add_insecure_port(address)
     server.start()
     return server, port
@@ -43,7 +42,8 @@ def _suppress_disconnection_tracebacks() -> None:
 
     def report_exception(arguments: threading.ExceptHookArgs) -> None:
         is_worker_thread = arguments.thread is not None and arguments.thread.name.startswith(_WORKER_THREAD_PREFIXES)
-        if not (is_worker_thread and isinstance(arguments.exc_value, grpc.RpcError)):
+        is_disconnection = is_worker_thread and isinstance(arguments.exc_value, grpc.RpcError)
+        if not is_disconnection:
             previous_hook(arguments)
 
     threading.excepthook = report_exception

@@ -9,7 +9,7 @@ def test_csv_export_escapes_formulas(tmp_path):
     labels = label_embeddings(samples, tmp_path)
     faceworth.export(tmp_path / "out", "csv", tmp_path / "labels.csv")
     exported = list(csv.DictReader((tmp_path / "labels.csv").read_text("utf-8-sig").splitlines()))
-    assert (exported[0]["subject"], exported[0]["'@note"]) == ("'=000", "' +1")
-    assert [float(row["utility_a"]) for row in exported if row["label"]] == list(
-        filter(None, get_column(labels, "utility_a").values())
-    )
+    assert exported[0]["subject"] == "'=000"
+    assert exported[0]["'@note"] == "' +1"
+    expected_utilities = [utility for utility in get_column(labels, "utility_a").values() if utility is not None]
+    assert [float(row["utility_a"]) for row in exported if row["label"]] == expected_utilities

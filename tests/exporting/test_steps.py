@@ -6,15 +6,18 @@ import subprocess
 import sys
 import tarfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
 from torchvision.datasets import ImageFolder
 
 import faceworth
-from faceworth import FaceworthError
+from faceworth import FaceworthError, filesystem
 from faceworth.exporting import shard_writer
-from faceworth.filesystem.directories import delete_directory
+from faceworth.filesystem.directories import delete_directory, list_files
+from faceworth.runners import create_runner
+from tests.filesystem.object_servers import serve_gcs, serve_s3
 from tests.helpers import read_files
 
 CROP_FORMATS = ["sdd-fiqa", "webdataset", "imagefolder"]
@@ -111,6 +114,19 @@ def test_interrupted_export_resumes_and_keeps_its_files(noisy_run, tmp_path, exp
     assert read_files(tmp_path) == expected_files
     assert not (tmp_path / "incomplete-export").exists()
     assert [path.stat().st_ino for path in kept_paths] == inodes
+
+
+@pytest.mark.parametrize("serve_bucket", [serve_gcs, serve_s3])
+def test_export_to_an_object_store_resumes(noisy_run, tmp_path, monkeypatch, serve_bucket):
+    expected_files = export_and_delete(noisy_run, "imagefolder", tmp_path)
+    with serve_bucket(monkeypatch) as bucket:
+        create_runner("direct", bucket.beam_options)  # Sets the storage options of this process
+        directory = f"{bucket.url}/clean"
+        with pytest.raises(KeyboardInterrupt):
+            interrupt_export(noisy_run, "imagefolder", directory)
+        faceworth.export(noisy_run.output_directory, "imagefolder", directory)
+        files = {Path(name): filesystem.read_bytes(f"{directory}/{name}") for name in list_files(directory)}
+    assert files == expected_files
 
 
 def test_killed_export_is_unreadable_until_it_resumes_and_imports_no_beam(noisy_run, tmp_path):

@@ -19,6 +19,8 @@ STARTUP_OPTIONS = [
 
 
 class Cluster(ExitStack):
+    """Its processes run from `start` until the context exits."""
+
     def __init__(self, directory):
         super().__init__()
         self.directory = directory
@@ -29,7 +31,8 @@ class Cluster(ExitStack):
         self.beam_options = [f"--flink_master={self.address}", f"--environment_config=workers:{self._pool_port}"]
 
     def start(self):
-        (config_directory := self.directory / "conf").mkdir()
+        config_directory = self.directory / "conf"
+        config_directory.mkdir()
         options = {
             **dict.fromkeys(("rest.bind-address", "rest.address", "jobmanager.rpc.address"), "localhost"),
             **dict.fromkeys(("jobmanager.bind-host", "taskmanager.bind-host", "taskmanager.host"), "localhost"),
@@ -54,9 +57,10 @@ class Cluster(ExitStack):
         python, package_environment = install_package(self.directory)
         for index in (0, 1):
             # As on two machines, one name resolves to each TaskManager's own workers.
-            host, hosts = f"127.0.0.{index + 2}", self.directory / f"hosts{index}"
-            hosts.write_text(f"127.0.0.1 localhost {socket.gethostname()}\n{host} workers\n")
-            environment = {"JVM_ARGS": f"-Djdk.net.hosts.file={hosts}"}
+            host = f"127.0.0.{index + 2}"
+            hosts_file = self.directory / f"hosts{index}"
+            hosts_file.write_text(f"127.0.0.1 localhost {socket.gethostname()}\n{host} workers\n")
+            environment = {"JVM_ARGS": f"-Djdk.net.hosts.file={hosts_file}"}
             self._start_process(
                 f"taskmanager{index}", ["bash", FLINK / "bin/taskmanager.sh", "start-foreground"], flink | environment
             )
@@ -65,13 +69,13 @@ class Cluster(ExitStack):
             self._start_process(f"workers{index}", pool, package_environment | environment)
         self.wait_for_slots(2)
 
-    def wait_for_slots(self, count):
+    def wait_for_slots(self, slot_count):
         def get_slot_count():
             assert self.processes["jobmanager"].poll() is None, self.read_log("jobmanager")[:2000]
             with suppress(requests.RequestException):
                 return requests.get(f"http://{self.address}/overview", timeout=5).json().get("slots-total")
 
-        wait_until(lambda: get_slot_count() == count)
+        wait_until(lambda: get_slot_count() == slot_count)
 
     def read_log(self, name):
         return (self.directory / f"{name}.txt").read_text()

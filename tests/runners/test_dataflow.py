@@ -29,7 +29,9 @@ def service(monkeypatch):
     """Each request for messages calls `on_poll`, which may change the job's `state`."""
 
     class FakeDataflow(BaseHTTPRequestHandler):
-        submitted, state, messages = [], "JOB_STATE_FAILED", []
+        submitted = []
+        state = "JOB_STATE_FAILED"
+        messages = []
         on_poll = staticmethod(lambda: None)
 
         def do_POST(self):
@@ -52,8 +54,8 @@ def service(monkeypatch):
         def log_message(self, *_):
             pass
 
-    quick_clock = SimpleNamespace(time=time.time, sleep=lambda seconds: time.sleep(seconds / 100))
-    monkeypatch.setattr("apache_beam.runners.dataflow.dataflow_runner.time", quick_clock)
+    fast_clock = SimpleNamespace(time=time.time, sleep=lambda seconds: time.sleep(seconds / 100))
+    monkeypatch.setattr("apache_beam.runners.dataflow.dataflow_runner.time", fast_clock)
     with ThreadingHTTPServer(("127.0.0.1", 0), FakeDataflow) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         FakeDataflow.endpoint = f"http://localhost:{server.server_port}"
@@ -103,6 +105,19 @@ def test_local_path_is_rejected_for_real_workers():
         storage.validate_paths(["gs://bucket/out", "/photos/a.png"])
 
 
+def read_accelerator_hints(graph_path):
+    """Return the hint of each step that has one, by the name of the step's parent."""
+    components = beam_runner_api_pb2.Pipeline.FromString(graph_path.read_bytes()).components
+    hints = {}
+    for step in components.transforms.values():
+        if step.subtransforms or not step.environment_id:
+            continue
+        hint = components.environments[step.environment_id].resource_hints.get("beam:resources:accelerator:v1")
+        if hint:
+            hints[step.unique_name.split("/")[-2]] = hint.decode()
+    return hints
+
+
 def test_gpu_job_is_submitted_with_its_options_and_packages(dataset, service, capsys):
     dataset.label()  # Replaces the workers' output
     service.state = "JOB_STATE_DONE"
@@ -110,38 +125,24 @@ def test_gpu_job_is_submitted_with_its_options_and_packages(dataset, service, ca
     assert "console.cloud.google.com/dataflow/jobs/europe-west4/2027-01-04_1?project=p" in capsys.readouterr().err
 
     (job,) = service.submitted
-    environment, (pool,) = job["environment"], job["environment"]["workerPools"]
+    environment = job["environment"]
+    (pool,) = environment["workerPools"]
     assert not environment.get("serviceOptions")
     (staged_graph,) = dataset.directory.glob("staging/**/pipeline.pb")
-    components = beam_runner_api_pb2.Pipeline.FromString(staged_graph.read_bytes()).components
-    hints = {
-        step.unique_name.split("/")[-2]: hint.decode()
-        for step in components.transforms.values()
-        if step.environment_id and not step.subtransforms
-        if (hint := components.environments[step.environment_id].resource_hints.get("beam:resources:accelerator:v1"))
-    }
+    hints = read_accelerator_hints(staged_graph)
     expected_hint = "type:nvidia-l4;count:2;machine_type:g2-standard-24;install-nvidia-driver:latest"
     assert hints == dict.fromkeys(["EmbedPendingBlocks", "TryOtherFaces", "SearchTiles"], expected_hint)
     assert "no_use_multiple_sdk_containers" in environment["experiments"]
-    assert (pool["diskSizeGb"], pool["numThreadsPerWorker"]) == (100, 6)
+    assert pool["diskSizeGb"] == 100
+    assert pool["numThreadsPerWorker"] == 6
     assert [path.read_bytes() for path in dataset.output_directory.glob("embeddings/weights/*")] == [
         dataset.network.read_bytes()
     ]
 
     (wheel,) = dataset.directory.glob("staging/**/faceworth-*.whl")
     assert "faceworth/report/templates/report.html" in zipfile.ZipFile(wheel).namelist()
-    install = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "-q",
-        "--no-deps",
-        "--no-index",
-        "--target",
-        dataset.directory / "site",
-    ]
-    subprocess.run([*install, wheel], check=True)
+    pip_install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-index"]
+    subprocess.run([*pip_install, "--target", dataset.directory / "site", wheel], check=True)
     (requirements,) = dataset.directory.glob("staging/**/requirements.txt")
     assert {"facenet-pytorch", "gcsfs"} <= {line.partition("==")[0] for line in requirements.read_text().split()}
 
@@ -238,10 +239,11 @@ def test_graph_requires_cuda_and_is_independent_of_input_size(dataset, service, 
     for subject_count in (6, 200):
         write_crops(dataset.photos, subject_count, 5)
         assert submit_job(dataset, service, ["--gpu=nvidia-tesla-t4"], ["--dry_run=True"]) == 0
-    small, large = map(beam_runner_api_pb2.Pipeline.ByteSize, graphs)
-    assert large == pytest.approx(small, rel=0.01)
-    assert small < 1e6
-    assert (devices, service.submitted) == (["cuda", "cuda"], [])
+    small_graph, large_graph = graphs
+    assert large_graph.ByteSize() == pytest.approx(small_graph.ByteSize(), rel=0.01)
+    assert small_graph.ByteSize() < 1e6
+    assert devices == ["cuda", "cuda"]
+    assert not service.submitted
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,8 @@ def assert_same_labels(output_directory, expected_directory):
 
 
 def count_stored_images(log):
-    return sum(map(int, re.findall(r"stored block \w+ of (\d+) images", log)))
+    block_sizes = re.findall(r"stored block \w+ of (\d+) images", log)
+    return sum(int(size) for size in block_sizes)
 
 
 def get_shard_times(output_directory):
@@ -61,8 +62,12 @@ def get_shard_times(output_directory):
 
 
 def list_listened_addresses(process_id):
-    connections = [item for child in psutil.Process(process_id).children() for item in child.net_connections()]
-    return {item.laddr.ip.removeprefix("::ffff:") for item in connections if item.status == psutil.CONN_LISTEN}
+    addresses = set()
+    for child in psutil.Process(process_id).children():
+        for connection in child.net_connections():
+            if connection.status == psutil.CONN_LISTEN:
+                addresses.add(connection.laddr.ip.removeprefix("::ffff:"))
+    return addresses
 
 
 class TestCluster:
@@ -121,7 +126,8 @@ def test_embedded_cluster_gives_the_local_labels(data_directory, real_models, tm
         shutil.copytree(directory, tmp_path / "lfw" / directory.name)
     models = real_models | {"comparators": {"arcface": real_models["comparators"]["arcface"]}}
     result = run_cli("label", tmp_path / "lfw", "--out", tmp_path / "out", "--runner=flink", *format_options(models))
-    assert (result.returncode, remove_progress(result.stderr)) == (0, "")
+    assert remove_progress(result.stderr) == ""
+    assert result.returncode == 0
     assert (tmp_path / "out/report.html").exists()
     faceworth.label(tmp_path / "lfw", tmp_path / "local", report=False, **models)
     assert_same_labels(tmp_path / "out", tmp_path / "local")

@@ -1,5 +1,6 @@
 """What can be checked of the worker image without building it."""
 
+import importlib.util
 import re
 import tomllib
 
@@ -21,3 +22,8 @@ def test_image_pins_every_dependency_and_the_launchers_beam():
     assert f"--from=apache/beam_python{python}_sdk:{pins['apache-beam']} " in dockerfile
     for sources in re.findall(r"^COPY (?!--)(.+) \S+$", dockerfile, re.MULTILINE):
         assert all((ROOT / source).exists() for source in sources.split())
+
+
+def test_module_that_the_build_imports_exists():
+    (module_name,) = re.findall(r'-c "import ([\w.]+)"', (ROOT / "docker/Dockerfile").read_text())
+    assert importlib.util.find_spec(module_name)

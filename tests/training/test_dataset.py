@@ -20,7 +20,9 @@ def test_crop_equals_insightface(lfw):
     row = read_rows_by_id(lfw)[faces.rows["sample_id"][-1].as_py()]
     expected = norm_crop(cv2.imread(row["uri"]), np.reshape(row["landmarks"], (5, 2)))[..., ::-1]
     assert np.abs(crop.permute(1, 2, 0).numpy() * 255 - expected).mean() < 0.5
-    assert (label, row["split"], row["role"]) == (row["label"], "test", "probe")
+    assert label == row["label"]
+    assert row["split"] == "test"
+    assert row["role"] == "probe"
 
 
 @pytest.fixture
@@ -44,21 +46,24 @@ def test_dataset_excludes_mislabelled_and_faceless_probes_by_default(noisy_datas
     assert totals == pytest.approx([25 / len(totals)] * len(totals))
 
 
+def sort_items(items):
+    return sorted((crop.tobytes(), label) for crop, label in items)
+
+
 def test_exports_contain_the_datasets_crops_and_labels(noisy_dataset):
-    expected = [
-        (np.asarray(crop), label)
-        for crop, label in FaceDataset(noisy_dataset.output_directory, transform=lambda crop: crop)
-    ]
+    expected_items = sort_items(FaceDataset(noisy_dataset.output_directory, transform=np.asarray))
     for export_format in ("sdd-fiqa", "webdataset"):
         options = [f"--format={export_format}", f"--out={noisy_dataset.directory / export_format}"]
         assert main(["export", str(noisy_dataset.output_directory), *options]) == 0
-    lines = (noisy_dataset.directory / "sdd-fiqa/labels.txt").read_text().splitlines()
-    from_list = [(np.asarray(Image.open(path)), float(score)) for path, score in map(str.split, lines)]
-    shards = webdataset.WebDataset(
-        list(map(str, (noisy_dataset.directory / "webdataset").iterdir())), shardshuffle=False
-    )
-    from_shards = list(shards.decode("rgb8").to_tuple("png", "cls"))
-    for items in (from_list, from_shards):
-        assert sorted((crop.tobytes(), label) for crop, label in items) == sorted((c.tobytes(), v) for c, v in expected)
+
+    listed_items = []
+    for line in (noisy_dataset.directory / "sdd-fiqa/labels.txt").read_text().splitlines():
+        path, score = line.split()
+        listed_items.append((np.asarray(Image.open(path)), float(score)))
+    assert sort_items(listed_items) == expected_items
+
+    shard_paths = [str(path) for path in (noisy_dataset.directory / "webdataset").iterdir()]
+    shards = webdataset.WebDataset(shard_paths, shardshuffle=False)
+    assert sort_items(shards.decode("rgb8").to_tuple("png", "cls")) == expected_items
     with pytest.raises(FaceworthError, match="--out"):
         faceworth.export(noisy_dataset.output_directory, "webdataset", noisy_dataset.photos)
