@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from PIL import Image
 from torchvision.datasets import ImageFolder
 
 import faceworth
 from faceworth.cli import main
 from faceworth.exporting.file_names import append_hash, create_distinct_names
 from faceworth.exporting.subjects import SubjectScan, find_persons
+from faceworth.readers.crops import read_crops
 from faceworth.readers.row_selection import RowSelection
 
 OMITTED_IDS = {"000/mislabelled.png", "000/dot.png", "003/repeat.png", "004/reference copy.png", "alias/copy.png"}
@@ -41,9 +41,8 @@ def test_torchvision_reads_each_clean_photo_in_its_persons_class(noisy_run, tmp_
     for (path, _), (crop, class_index) in zip(images.samples, images, strict=True):
         sample_id = sample_ids[Path(path).relative_to(directory).as_posix()]
         assert images.classes[class_index] == sample_id.split("/")[0].replace("alias", "002")
-        photo = Image.open(noisy_run.photos / sample_id).convert("RGB").resize(crop.size, Image.Resampling.BILINEAR)
-        differences = np.asarray(crop, float) - np.asarray(photo)
-        assert np.abs(differences[4:-4, 4:-4]).max() <= 2  # The two resamplers extend the border differently.
+        (expected_crop,) = read_crops(pa.Table.from_pylist([noisy_run.rows[sample_id]]))
+        assert np.array_equal(crop, expected_crop)
         assert stat.S_IMODE(Path(path).stat().st_mode) == 0o600
     assert stat.S_IMODE(directory.stat().st_mode) == 0o700
 

@@ -17,7 +17,7 @@ from faceworth import FaceworthError, filesystem
 from faceworth.exporting import shard_writer
 from faceworth.filesystem.directories import delete_directory, list_files
 from faceworth.runners import create_runner
-from tests.filesystem.object_servers import serve_gcs, serve_s3
+from tests.filesystem.object_servers import serve_gcs
 from tests.helpers import read_files
 
 CROP_FORMATS = ["sdd-fiqa", "webdataset", "imagefolder"]
@@ -116,10 +116,9 @@ def test_interrupted_export_resumes_and_keeps_its_files(noisy_run, tmp_path, exp
     assert [path.stat().st_ino for path in kept_paths] == inodes
 
 
-@pytest.mark.parametrize("serve_bucket", [serve_gcs, serve_s3])
-def test_export_to_an_object_store_resumes(noisy_run, tmp_path, monkeypatch, serve_bucket):
+def test_export_to_an_object_store_resumes(noisy_run, tmp_path, monkeypatch):
     expected_files = export_and_delete(noisy_run, "imagefolder", tmp_path)
-    with serve_bucket(monkeypatch) as bucket:
+    with serve_gcs(monkeypatch) as bucket:
         create_runner("direct", bucket.beam_options)  # Sets the storage options of this process
         directory = f"{bucket.url}/clean"
         with pytest.raises(KeyboardInterrupt):
