@@ -17,11 +17,14 @@ IMAGES_PER_SUBJECT = 3
 @pytest.fixture
 def write_photos(data_directory, tmp_path):
     """A function that writes LFW's first subjects in one of CONDITIONS, to the same paths each time."""
-    path_lists = (sorted(directory.iterdir()) for directory in sorted(data_directory.glob("data/lfw/*/")))
-    subjects = [paths[:IMAGES_PER_SUBJECT] for paths in path_lists if len(paths) >= IMAGES_PER_SUBJECT]
+    paths_by_subject = []
+    for subject_directory in sorted(data_directory.glob("data/lfw/*/")):
+        subject_paths = sorted(subject_directory.iterdir())
+        if len(subject_paths) >= IMAGES_PER_SUBJECT:
+            paths_by_subject.append(subject_paths[:IMAGES_PER_SUBJECT])
 
-    def write(condition):
-        for subject, paths in enumerate(subjects[:SUBJECT_COUNT]):
+    def write_in_condition(condition):
+        for subject, paths in enumerate(paths_by_subject[:SUBJECT_COUNT]):
             directory = tmp_path / f"faces/{subject}"
             directory.mkdir(parents=True, exist_ok=True)
             for index, path in enumerate(paths):
@@ -29,7 +32,7 @@ def write_photos(data_directory, tmp_path):
                 Image.fromarray(pixels.round().astype(np.uint8)).save(directory / f"{index}.bmp")
         return tmp_path / "faces"
 
-    return write
+    return write_in_condition
 
 
 @pytest.fixture
@@ -61,7 +64,8 @@ def test_unusual_photos_do_not_reject_the_right_convention(dataset, write_photos
 def test_result_is_cached_only_for_the_same_images(dataset, write_photos, options, embedded_counts):
     model = onnx.load(options["comparators"]["arcface"])
     kernel = next(tensor for tensor in model.graph.initializer if tensor.name == model.graph.node[0].input[1])
-    kernel.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(kernel)[:, ::-1].copy(), kernel.name))
+    bgr_weights = numpy_helper.to_array(kernel)[:, ::-1].copy()
+    kernel.CopyFrom(numpy_helper.from_array(bgr_weights, kernel.name))
     onnx.save(model, dataset.network)
     options["comparators"] = {"arcface": dataset.network}
 
@@ -72,8 +76,13 @@ def test_result_is_cached_only_for_the_same_images(dataset, write_photos, option
     dataset.plan(photos, **options)  # These files give no evidence, which must not decide the next run.
     for path, data in originals.items():
         path.write_bytes(data)
-    for is_cached in (False, True):
-        embedded_counts.clear()
-        with pytest.raises(FaceworthError, match="--preprocess arcface=bgr,mean=127.5"):
-            dataset.plan(photos, **options)
-        assert bool(embedded_counts) != is_cached
+    expected_message = "--preprocess arcface=bgr,mean=127.5"
+    embedded_counts.clear()
+    with pytest.raises(FaceworthError, match=expected_message):
+        dataset.plan(photos, **options)
+    assert embedded_counts
+
+    embedded_counts.clear()
+    with pytest.raises(FaceworthError, match=expected_message):
+        dataset.plan(photos, **options)
+    assert not embedded_counts

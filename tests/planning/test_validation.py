@@ -1,4 +1,4 @@
-"""--dry-run, which `dataset.plan` is, stops wherever the listing shows that the run must fail or would be wrong."""
+"""--dry-run (`dataset.plan`) stops wherever the listing shows that the run must fail or would be wrong."""
 
 import shlex
 import shutil
@@ -11,10 +11,14 @@ from tests.helpers import make_embedding_rows, write_parquet
 IMAGES = [(subject, index) for subject in range(6) for index in range(5)]
 
 
-def write_list(path, line, header=""):
+def write_list(path, line_format, header=""):
+    """Write a line for each photo. `line_format` may use its path, subject, index within the subject, and row."""
+    text = header
+    for row, (subject, index) in enumerate(IMAGES):
+        image_path = f"photos/{subject:03d}/{index}.png"
+        text += line_format.format(path=image_path, subject=subject, index=index, row=row) + "\n"
     path.parent.mkdir(parents=True, exist_ok=True)
-    fields = ({"path": f"photos/{s:03d}/{n}.png", "subject": s, "n": n, "row": 5 * s + n} for s, n in IMAGES)
-    path.write_text(header + "".join(line.format(**row) + "\n" for row in fields))
+    path.write_text(text)
     return path
 
 
@@ -46,19 +50,19 @@ def test_missing_references_are_an_error(dataset):
 
 
 @pytest.mark.parametrize(
-    ("header", "line", "message"),
+    ("header", "line_format", "message"),
     [
         ("", "{path}", "no subject column"),
         ("", "{path} {subject} 10 90 90", "coordinates"),
         ("", "{path} Person Name{subject}", "end of the subject is ambiguous"),
         ("", "{row}\t{path}", "each of the 30 subjects.*has one image"),
-        ("", "{path} 0.{n}5", "look like scores"),
-        ("", "{path} photos/000/{n}.png 1", "look like file names"),
+        ("", "{path} 0.{index}5", "look like scores"),
+        ("", "{path} photos/000/{index}.png 1", "look like file names"),
         ("path,label\n", "{path},-1", "every label is -1"),
     ],
 )
-def test_list_without_subjects_is_an_error_until_they_are_taken_from_the_paths(dataset, header, line, message):
-    path = write_list(dataset.directory / "list.txt", line, header)
+def test_list_without_subjects_is_an_error_until_they_are_taken_from_the_paths(dataset, header, line_format, message):
+    path = write_list(dataset.directory / "list.txt", line_format, header)
     with pytest.raises(FaceworthError, match=message):
         dataset.plan(path, references=[])
     assert dataset.plan(path, references=[], subject=r"/(\d+)/").counts.subject_count == 6
@@ -75,23 +79,25 @@ def test_references_without_probes_are_an_error(dataset):
 
 
 @pytest.mark.parametrize(
-    ("edit_row", "message"),
+    ("first_shard_values", "second_shard_values", "message"),
     [
-        (lambda index, row: row | {"embedding_b": None}, "embedding_b is empty in every row"),
-        (lambda index, row: row | {"embedding_b": row["embedding_b"][: 8 + 8 * index]}, "8 dimensions .* 16 in"),
-        (lambda index, row: row | ({"embedding_a": None, "embedding_b": None} if index else {}), "64 of 96"),
+        ({"embedding_b": None}, {"embedding_b": None}, "embedding_b is empty in every row"),
+        ({"embedding_b": [1.0] * 8}, {}, "8 dimensions .* 16 in"),
+        ({}, {"embedding_a": None, "embedding_b": None}, "64 of 96"),
     ],
 )
-def test_unusable_embeddings_are_an_error(dataset, edit_row, message):
+def test_unusable_embeddings_are_an_error(dataset, first_shard_values, second_shard_values, message):
     rows = make_embedding_rows()
-    shards = [[edit_row(index, row) for row in shard] for index, shard in enumerate([rows[:32], rows[32:]])]
-    paths = [write_parquet(shard, dataset.directory / f"{index}.parquet") for index, shard in enumerate(shards)]
+    paths = [
+        write_parquet([row | first_shard_values for row in rows[:32]], dataset.directory / "0.parquet"),
+        write_parquet([row | second_shard_values for row in rows[32:]], dataset.directory / "1.parquet"),
+    ]
     with pytest.raises(FaceworthError, match=message):
         dataset.plan(paths, comparators={}, detector=None, references=[])
 
 
 def write_splits(dataset, directory_names, table_name=None):
-    """The file names restart in each directory."""
+    """Distribute the photos over `directory_names`, in each of which the file names restart."""
     for index, name in enumerate(directory_names):
         directory = dataset.directory / "faces" / name
         directory.mkdir(parents=True)
@@ -110,7 +116,9 @@ def test_metadata_in_each_split_is_named_as_the_input_and_gives_one_data_set(dat
     with pytest.raises(FaceworthError, match=f"Pass {shlex.join(paths)} instead"):
         dataset.plan(directory, references=[])
     samples = dataset.list_samples(paths)
-    assert (len(samples), samples["train/14.png"]["subject"], samples["test/0.png"]["subject"]) == (30, "5", "0")
+    assert len(samples) == 30
+    assert samples["train/14.png"]["subject"] == "5"
+    assert samples["test/0.png"]["subject"] == "0"
     assert dataset.plan(paths, references=[]).counts.subject_count == 6
 
 
@@ -130,7 +138,7 @@ def test_directories_that_are_no_people_need_an_explicit_option(dataset, names, 
 
 
 def test_table_of_attributes_or_subjects_leaves_the_directories_as_subjects(dataset):
-    for name, column in (("pose.csv", "{n}"), ("people.csv", "{subject}")):
+    for name, column in (("pose.csv", "{index}"), ("people.csv", "{subject}")):
         path = write_list(dataset.directory / name, f"../{{path}},{column}", "path,label\n")
         shutil.move(path, dataset.photos)
     assert dataset.plan().counts.subject_count == 6

@@ -10,10 +10,12 @@ from tests.helpers import get_column
 
 
 def edit_export(dataset, edit_row):
+    """Export the run, and save it with semicolons. `edit_row` returns each new row, or None to delete it."""
     path = dataset.directory / "edited.csv"
     faceworth.export(dataset.output_directory, "csv", path)
     with path.open(encoding="utf-8-sig", newline="") as file:
-        rows = list(filter(None, map(edit_row, csv.DictReader(file))))
+        edited_rows = [edit_row(row) for row in csv.DictReader(file)]
+    rows = [row for row in edited_rows if row is not None]
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, rows[0].keys(), delimiter=";")
         writer.writeheader()
@@ -31,9 +33,11 @@ def test_edited_export_changes_the_subjects_and_embeds_nothing(dataset, pop_embe
     pop_embedded_counts()
 
     def edit_row(row):
+        if row["sample_id"] == "003/4.png":
+            return None
         if row["sample_id"] == "001/2.png":
             row["subject"] = "002"
-        return row | {"note": "checked"} if row["sample_id"] != "003/4.png" else None
+        return row | {"note": "checked"}
 
     path = edit_export(dataset, edit_row)
     after = dataset.label(path, references=[])
@@ -47,10 +51,12 @@ def test_edited_export_changes_the_subjects_and_embeds_nothing(dataset, pop_embe
 
 
 def test_variants_of_an_export_are_counted_and_are_no_samples(dataset):
-    rows = [f"old,{s}/{n},photos/00{s}/{n}.png,{s},ok,1,[]," for s in range(3) for n in range(3)]
-    rows += ["old,0/1#blur,photos/000/1.png,0,ok,1,[],0/1"]
-    header = "dataset,sample_id,uri,subject,status,face_count,landmarks,source_sample_id"
-    (dataset.directory / "m.csv").write_text("\n".join([header, *rows]))
+    lines = ["dataset,sample_id,uri,subject,status,face_count,landmarks,source_sample_id"]
+    for subject in range(3):
+        for index in range(3):
+            lines.append(f"old,{subject}/{index},photos/00{subject}/{index}.png,{subject},ok,1,[],")
+    lines.append("old,0/1#blur,photos/000/1.png,0,ok,1,[],0/1")
+    (dataset.directory / "m.csv").write_text("\n".join(lines))
     counts = dataset.plan(dataset.directory / "m.csv", references=[]).counts
     assert counts.image_count == 9
     assert "old: skipped 1 rows that --augment added, such as '0/1#blur'" in counts.notes

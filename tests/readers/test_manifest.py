@@ -8,6 +8,12 @@ from faceworth import FaceworthError
 from faceworth.readers.reference_list import ReferenceList
 from tests.helpers import SyntheticDataset, get_column, read_rows_by_id
 
+
+def quote_cells(text):
+    lines = ['"' + line.replace(",", '","') + '"' for line in text.splitlines()]
+    return "\n".join(lines).encode()
+
+
 DIALECTS = {
     "semicolons": lambda text: text.replace(",", ";").encode(),
     "tabs in UTF-16": lambda text: text.replace(",", "\t").encode("utf-16"),
@@ -15,7 +21,7 @@ DIALECTS = {
     "code page": lambda text: text.encode("cp1252"),
     "case and spaces": lambda text: text.replace("subject", " Subject ").replace(",", ", ").encode(),
     "title and empty rows": lambda text: ("Our faces, 2026\n\n" + text.replace("\n", "\n,,\n\n")).encode(),
-    "quoted": lambda text: "\n".join('"' + line.replace(",", '","') + '"' for line in text.splitlines()).encode(),
+    "quoted": quote_cells,
 }
 
 
@@ -26,27 +32,40 @@ def labelled_dataset(tmp_path_factory):
 
 
 def format_manifest():
-    lines = (f"{s:03d},photos/{s:03d}/{n}.png,{'probe' if n else 'Reference'},Zoë" for s in range(6) for n in range(5))
-    return "\n".join(["subject,uri,role,camera", *lines, ""])
+    text = "subject,uri,role,camera\n"
+    for subject in range(6):
+        for index in range(5):
+            role = "Reference" if index == 0 else "probe"
+            text += f"{subject:03d},photos/{subject:03d}/{index}.png,{role},Zoë\n"
+    return text
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_manifest_in_any_dialect_gives_the_same_labels(labelled_dataset, tmp_path, dialect):
     dataset, expected = labelled_dataset
-    (manifest := dataset.directory / f"{tmp_path.name}.csv").write_bytes(DIALECTS[dialect](format_manifest()))
+    manifest = dataset.directory / f"{tmp_path.name}.csv"
+    manifest.write_bytes(DIALECTS[dialect](format_manifest()))
     labels = dataset.label(manifest, tmp_path, references=[])
-    assert [(r["uri"], r["subject"], r["label"], r["camera"]) for r in labels.values()] == [
-        (r["uri"], r["subject"], r["label"], "Zoë") for r in expected.values()
-    ]
+    for name in ("uri", "subject", "label"):
+        assert [row[name] for row in labels.values()] == [row[name] for row in expected.values()]
+    assert {row["camera"] for row in labels.values()} == {"Zoë"}
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_reference_list_in_any_dialect_gives_the_same_labels(labelled_dataset, tmp_path, dialect):
     dataset, expected = labelled_dataset
-    text = "subject,sample_id,note\n" + "".join(f"{s:03d},{s:03d}/0.png,é\n" for s in range(9))
+    text = "subject,sample_id,note\n" + "".join(f"{subject:03d},{subject:03d}/0.png,é\n" for subject in range(9))
     (tmp_path / "list.csv").write_bytes(DIALECTS[dialect](text))
     assert dataset.label(out=tmp_path / "out", references=[], reference_list=tmp_path / "list.csv") == expected
     assert faceworth.read_run(tmp_path / "out").counts["listed_references_of_absent_subjects"] == 3
+
+
+@pytest.mark.parametrize("header", ["subject,filename", "person_id,image_name", "Identity,Img"])
+def test_reference_list_accepts_the_column_aliases_of_a_manifest(dataset, header):
+    path = dataset.directory / "list.csv"
+    path.write_text(f"{header}\n000,1.png\n002,3.png\n")
+    samples = dataset.list_samples(references=[], reference_list=path)
+    assert [sample_id for sample_id, row in samples.items() if row["is_reference"]] == ["000/1.png", "002/3.png"]
 
 
 def test_listed_image_missing_from_its_subject_fails_before_inference(dataset, pop_embedded_counts):
@@ -65,16 +84,16 @@ def test_faceqnet_reference_list_is_read_unchanged(data_directory, dataset):
     for index, entry in enumerate(entries[:3]):
         directory = shutil.copytree(dataset.photos / f"{index:03d}", dataset.directory / "vgg/train" / entry.subject)
         for image in list(directory.iterdir()):
-            image.rename(directory / (entry.image if image.stem == "0" else f"099{image.stem}_01.jpg"))
+            new_name = entry.image if image.stem == "0" else f"099{image.stem}_01.jpg"
+            image.rename(directory / new_name)
     labels = dataset.label(dataset.directory / "vgg", references=[], reference_list=list_path)
     assert [name for name, role in get_column(labels, "role").items() if role == "reference"] == [
         "train/n000001/0004_01.jpg",
         "train/n000002/0009_01.jpg",
         "train/n000003/0002_01.jpg",
     ]
-    assert (
-        faceworth.read_run(dataset.output_directory).counts["listed_references_of_absent_subjects"] == len(entries) - 3
-    )
+    counts = faceworth.read_run(dataset.output_directory).counts
+    assert counts["listed_references_of_absent_subjects"] == len(entries) - 3
 
 
 @pytest.mark.parametrize(
@@ -106,13 +125,16 @@ def test_missing_image_is_one_unreadable_row(dataset):
 
 
 def test_box_selects_the_face_and_landmarks_are_used_as_given(data_directory, real_models, london, tmp_path):
-    photos, london_rows = data_directory / "data/london", read_rows_by_id(london)
-    left, right = (Image.open(photos / f"smiling_front/{subject}_08.jpg") for subject in ("001", "002"))
+    photos = data_directory / "data/london"
+    london_rows = read_rows_by_id(london)
+    left = Image.open(photos / "smiling_front/001_08.jpg")
+    right = Image.open(photos / "smiling_front/002_08.jpg")
     pair = Image.new("RGB", (2 * left.width, left.height))
     pair.paste(left)
     pair.paste(right, (left.width, 0))
     pair.save(tmp_path / "pair.png")
-    box = [x + left.width * (n % 2 == 0) for n, x in enumerate(london_rows["smiling_front/002_08.jpg"]["box"])]
+    x1, y1, x2, y2 = london_rows["smiling_front/002_08.jpg"]["box"]
+    box = [x1 + left.width, y1, x2 + left.width, y2]
     landmarks = london_rows["smiling_front/001_08.jpg"]["landmarks"]
     (tmp_path / "m.csv").write_text(
         "sample_id;subject;uri;role;box;landmarks\n"

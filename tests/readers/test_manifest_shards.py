@@ -1,15 +1,18 @@
 import pytest
 
 from tests.helpers import make_embedding_rows, write_parquet
+from tests.readers.helpers import read_photos
 
 
 def write_shards(dataset, names):
-    """Each shard has images of every subject, inside it as Hugging Face stores them."""
+    """Write Parquet files that contain images of every subject, as Hugging Face stores them."""
     paths = [dataset.directory / "hub" / name for name in names]
+    photos = read_photos(dataset)
     for index, path in enumerate(paths):
         path.parent.mkdir(parents=True, exist_ok=True)
-        images = sorted(dataset.photos.glob("*/*.png"))[index :: len(paths)]
-        rows = [{"image": {"bytes": i.read_bytes(), "path": None}, "label": int(i.parent.name)} for i in images]
+        rows = []
+        for photo in photos[index :: len(paths)]:
+            rows.append({"image": {"bytes": photo.data, "path": None}, "label": int(photo.subject)})
         write_parquet(rows, path)
     return paths
 
@@ -28,7 +31,8 @@ def test_shards_are_one_data_set_as_their_directory_is(dataset, names):
     paths = write_shards(dataset, names)
     samples = dataset.list_samples(paths)
     assert len(samples) == 30
-    assert {(row["dataset"], row["subject"]) for row in samples.values()} == {("hub", str(s)) for s in range(6)}
+    assert {row["dataset"] for row in samples.values()} == {"hub"}
+    assert {row["subject"] for row in samples.values()} == {"0", "1", "2", "3", "4", "5"}
     assert dataset.list_samples(dataset.directory / "hub") == samples
 
 
@@ -44,7 +48,10 @@ def test_other_manifests_stay_apart(dataset, stems):
 
 
 def test_shards_of_embeddings_without_ids_get_distinct_ones(dataset):
-    rows = [{name: row[name] for name in ("subject", "role", "embedding_a")} for row in make_embedding_rows()]
+    rows = make_embedding_rows()
+    for row in rows:
+        del row["sample_id"]
+        del row["embedding_b"]
     paths = [write_parquet(rows[index::2], dataset.directory / f"part-{index}.parquet") for index in range(2)]
     counts = dataset.plan(paths, comparators={}, detector=None, references=[]).counts
     assert (counts.image_count, counts.subject_count) == (96, 12)
@@ -52,9 +59,16 @@ def test_shards_of_embeddings_without_ids_get_distinct_ones(dataset):
 
 def test_label_minus_one_is_no_subject(dataset):
     rows = make_embedding_rows()
-    rows = [row | {"subject": -1 if index % 8 == 7 else index // 8} for index, row in enumerate(rows)]
+    for row in rows:
+        is_last_image = row["sample_id"].endswith("/7")
+        row["subject"] = -1 if is_last_image else int(row["subject"])
     manifest = write_parquet(rows, dataset.directory / "set.parquet")
     labels = dataset.label(manifest, comparators={}, detector=None, references=[])
     for row in rows:
-        expected = (None, "no_reference") if row["subject"] == -1 else (str(row["subject"]), "ok")
-        assert (labels[row["sample_id"]]["subject"], labels[row["sample_id"]]["status"]) == expected
+        label_row = labels[row["sample_id"]]
+        if row["subject"] == -1:
+            assert label_row["subject"] is None
+            assert label_row["status"] == "no_reference"
+        else:
+            assert label_row["subject"] == str(row["subject"])
+            assert label_row["status"] == "ok"

@@ -15,6 +15,10 @@ def create_batch(name, *cells):
     return TableBatch("m.csv", pa.table({name: list(cells)}), range(2, 2 + len(cells)))
 
 
+def format_numbers(numbers):
+    return " ".join(str(number) for number in numbers)
+
+
 @pytest.mark.parametrize("text", ["0.5 -0.25 1", "[0.5,-0.25,1]", "0,5 -0,25 1", "0,5;-0,25;1,0", "0,5, −0,25, 1"])
 def test_embedding_is_read_in_any_spelling(text):
     assert parse_embeddings(create_batch("embedding_a", text), "embedding_a").to_pylist() == [[0.5, -0.25, 1]]
@@ -26,9 +30,9 @@ def test_decimal_commas_between_commas_are_an_error():
 
 
 def test_invalid_points_are_errors_of_their_rows():
-    orders = TEMPLATE, TEMPLATE.T, TEMPLATE[:, ::-1], TEMPLATE / 112, TEMPLATE[:4], TEMPLATE * np.nan
-    pairs = " ".join(f"{x:.0f},{y:.0f}" for x, y in TEMPLATE)
-    cells = [*(" ".join(map(str, points.ravel())) for points in orders), pairs]
+    point_arrays = [TEMPLATE, TEMPLATE.T, TEMPLATE[:, ::-1], TEMPLATE / 112, TEMPLATE[:4], TEMPLATE * np.nan]
+    cells = [format_numbers(points.ravel()) for points in point_arrays]
+    cells.append(" ".join(f"{x:.0f},{y:.0f}" for x, y in TEMPLATE))  # These are no decimal commas.
     lists, errors = parse_points(create_batch("landmarks", *cells), "landmarks")
     assert np.flatnonzero(lists.is_valid()).tolist() == [0, 6]
     for index, cause in enumerate(["x1 to x5", "y before x", "in pixels", "8 values", "NaN"], 1):
@@ -37,11 +41,16 @@ def test_invalid_points_are_errors_of_their_rows():
 
 def test_detected_landmarks_of_every_pose_are_accepted(london):
     landmarks = faceworth.read_labels(london)["landmarks"].to_pylist()
-    assert len(parse_points(create_batch("landmarks", *landmarks), "landmarks")[1]) <= 2
+    _, errors = parse_points(create_batch("landmarks", *landmarks), "landmarks")
+    assert len(errors) <= 2
 
 
 def test_long_cell_and_late_code_page_are_read_without_changing_the_hosts_limit(tmp_path):
-    limit, cell = csv.field_size_limit(), "0.12345678901234567890 " * 8192 + "1"
-    (tmp_path / "m.csv").write_bytes(("a,b\n" + f"x,{cell}\n" * 7 + "Zoë,1\n").encode("cp1252"))
+    host_limit = csv.field_size_limit()
+    long_cell = "0.12345678901234567890 " * 8192 + "1"
+    text = "a,b\n" + f"x,{long_cell}\n" * 7 + "Zoë,1\n"
+    (tmp_path / "m.csv").write_bytes(text.encode("cp1252"))
     (batch,) = read_batches(str(tmp_path / "m.csv"), {"a", "b"}.issubset, "a and b")
-    assert (batch.get_strings("a")[-1], batch.get_strings("b")[0], csv.field_size_limit()) == ("Zoë", cell, limit)
+    assert batch.get_strings("a")[-1] == "Zoë"
+    assert batch.get_strings("b")[0] == long_cell
+    assert csv.field_size_limit() == host_limit

@@ -9,19 +9,38 @@ import faceworth
 from faceworth import FaceworthError
 from faceworth.readers.formats import recordio
 from faceworth.readers.images import read_images
+from faceworth.schemas.errors import CorruptRecordError
 from tests.helpers import get_column, read_rows_by_id
+from tests.readers.helpers import read_photos
 
 MAGIC = struct.pack("<I", 0xCED7230A)
+ONLY_FRAME, FIRST_FRAME, MIDDLE_FRAME, LAST_FRAME = range(4)
+HEADER_SIZE = 32  # Of the frame and of its payload
 
 
 def encode_record(subject, image):
-    """As MXNet writes it: split into frames wherever the magic number occurs."""
-    frames = (struct.pack("<IfQQ", 0, subject, 0, 0) + image).split(MAGIC)
-    flags = [0] if len(frames) == 1 else [1, *[2] * (len(frames) - 2), 3]
-    return b"".join(
-        MAGIC + struct.pack("<I", flag << 29 | len(frame)) + frame + bytes(-len(frame) % 4)
-        for flag, frame in zip(flags, frames, strict=True)
-    )
+    """Return a record as MXNet writes it: split into frames wherever the magic number occurs."""
+    payload = struct.pack("<IfQQ", 0, subject, 0, 0) + image
+    frames = payload.split(MAGIC)
+    if len(frames) == 1:
+        flags = [ONLY_FRAME]
+    else:
+        middle_flags = [MIDDLE_FRAME] * (len(frames) - 2)
+        flags = [FIRST_FRAME, *middle_flags, LAST_FRAME]
+    record = b""
+    for flag, frame in zip(flags, frames, strict=True):
+        padding = bytes(-len(frame) % 4)
+        record += MAGIC + struct.pack("<I", flag << 29 | len(frame)) + frame + padding
+    return record
+
+
+def write_index(path, records):
+    text = ""
+    offset = 0
+    for key, record in enumerate(records):
+        text += f"{key}\t{offset}\n"
+        offset += len(record)
+    path.write_text(text)
 
 
 @pytest.mark.parametrize("file_name", ["plain", "with_header"])
@@ -35,27 +54,39 @@ def test_files_written_by_mxnet_give_the_published_records(
     )
     labels = read_rows_by_id(tmp_path).values()
     images = read_images([row["uri"] for row in labels])
-    actual = [
-        [r["sample_id"], r["subject"], hashlib.sha256(i).hexdigest()] for r, i in zip(labels, images, strict=True)
-    ]
-    assert actual == list(csv.reader(directory.with_suffix(".csv").read_text().splitlines()))[1:]
+    records = []
+    for row, image in zip(labels, images, strict=True):
+        records.append([row["sample_id"], row["subject"], hashlib.sha256(image).hexdigest()])
+    _header, *expected_records = csv.reader(directory.with_suffix(".csv").read_text().splitlines())
+    assert records == expected_records
     assert min(calibration.d_prime for calibration in run.calibration.values()) > 1.5
     assert faceworth.FaceDataset(tmp_path)[0][0].shape == (3, 112, 112)
 
 
-@pytest.mark.parametrize("corruption", ["frame", "image", "end"])
-def test_corrupt_record_is_one_unreadable_row(dataset, corruption):
-    records = [
-        encode_record(int(path.parent.name), path.read_bytes()) for path in sorted(dataset.photos.glob("*/*.png"))
-    ]
-    (dataset.directory / "faces.idx").write_text("".join(f"{n}\t{sum(map(len, records[:n]))}\n" for n in range(30)))
-    index, start = {"frame": (7, 0), "image": (7, 32), "end": (29, 0)}[corruption]
-    records[index] = (
-        records[index][:40] if corruption == "end" else records[index][:start].ljust(len(records[index]), b"x")
-    )
+def overwrite_frame(record):
+    return b"x" * len(record)
+
+
+def overwrite_image(record):
+    return record[:HEADER_SIZE].ljust(len(record), b"x")
+
+
+def truncate_record(record):
+    return record[: HEADER_SIZE + 8]
+
+
+@pytest.mark.parametrize(
+    ("corrupt_record", "corrupt_key"), [(overwrite_frame, 7), (overwrite_image, 7), (truncate_record, 29)]
+)
+def test_corrupt_record_is_one_unreadable_row(dataset, corrupt_record, corrupt_key):
+    records = [encode_record(int(photo.subject), photo.data) for photo in read_photos(dataset)]
+    write_index(dataset.directory / "faces.idx", records)
+    records[corrupt_key] = corrupt_record(records[corrupt_key])
     (dataset.directory / "faces.rec").write_bytes(b"".join(records))
-    statuses = get_column(dataset.label(dataset.directory / "faces.rec", references=[], report=True), "status")
-    assert statuses == {str(n): "unreadable" if n == index else "ok" for n in range(30)}
+    labels = dataset.label(dataset.directory / "faces.rec", references=[], report=True)
+    expected_statuses = {str(key): "ok" for key in range(30)}
+    expected_statuses[str(corrupt_key)] = "unreadable"
+    assert get_column(labels, "status") == expected_statuses
 
 
 def test_missing_index_is_an_error(dataset):
@@ -65,15 +96,24 @@ def test_missing_index_is_an_error(dataset):
 
 
 def test_fuzzed_record_parses_or_raises_corrupt_record_error():
-    generator, corrupt_count = random.Random(0), 0
+    generator = random.Random(0)
+    corrupt_count = 0
     for subject in range(5000):
-        image = MAGIC.join(generator.randbytes(4 * generator.randrange(4)) for _ in range(generator.randint(1, 4)))
-        data = bytearray(encode_record(subject, image))
-        assert recordio.parse_record(bytes(data) + generator.randbytes(9)) == (str(subject), image)
+        frame_count = generator.randint(1, 4)
+        image = MAGIC.join(generator.randbytes(4 * generator.randrange(4)) for _ in range(frame_count))
+        record = encode_record(subject, image)
+        assert recordio.parse_record(record + generator.randbytes(9)) == (str(subject), image)
+
+        mutated_record = bytearray(record)
         for _ in range(generator.randint(1, 3)):
-            data[generator.randrange(len(data))] = generator.choice([0, 0x7F, 0xFF, generator.randrange(256)])
+            value = generator.choice([0, 0x7F, 0xFF, generator.randrange(256)])
+            mutated_record[generator.randrange(len(record))] = value
+        length = generator.randrange(2 * len(record))  # Half of the records are also truncated.
         try:
-            assert len(recordio.parse_record(bytes(data[: generator.randrange(2 * len(data))]))[1]) < len(data)
-        except recordio.CorruptRecordError:
+            _, parsed_image = recordio.parse_record(bytes(mutated_record[:length]))
+        except CorruptRecordError:
             corrupt_count += 1
+        else:
+            assert len(parsed_image) < len(record)
+    print("CORRUPT_COUNT", corrupt_count)
     assert 1000 < corrupt_count < 5000

@@ -1,5 +1,5 @@
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 
 import pytest
 
@@ -19,14 +19,19 @@ def test_subjects_are_counted_across_shuffled_partitions(tmp_path, small_partiti
     with faceworth.open_job(write_parquet(rows, tmp_path / "set.parquet"), tmp_path / "out") as job:
         plan = run_stages(job, PlanRun)
         subjects = open_work_directory(job).read_table(WorkFile.SUBJECTS).to_pylist()
-    row_partitions = [index for index, partition in enumerate(plan.partitions) for _ in range(partition.row_count)]
+    row_partition_indices = []
+    for index, partition in enumerate(plan.partitions):
+        row_partition_indices.extend([index] * partition.row_count)
+    partition_indices_by_subject = defaultdict(list)
+    for row, index in zip(rows, row_partition_indices, strict=True):
+        partition_indices_by_subject[row["subject"]].append(index)
+
     assert [row["subject_key"] for row in subjects] == sorted(row["subject_key"] for row in subjects)
     assert {row["subject"]: row["image_count"] for row in subjects} == Counter(row["subject"] for row in rows)
     for subject in subjects:
-        indices = [
-            index for index, row in zip(row_partitions, rows, strict=True) if row["subject"] == subject["subject"]
-        ]
-        assert (subject["first_partition"], subject["last_partition"]) == (min(indices), max(indices))
+        indices = partition_indices_by_subject[subject["subject"]]
+        assert subject["first_partition"] == min(indices)
+        assert subject["last_partition"] == max(indices)
 
 
 @pytest.mark.parametrize("index", [0, 17, 40])

@@ -7,7 +7,14 @@ from tests.helpers import write_parquet
 
 
 def count_skipped_files(notes):
-    return {match[2]: int(match[1]) for note in notes if (match := re.search(r"skipped (\d+) (.*), such as", note))}
+    """Return the number of skipped files for each reason in `notes`."""
+    counts = {}
+    for note in notes:
+        match = re.search(r"skipped (\d+) (.*), such as", note)
+        if match:
+            count, reason = match.groups()
+            counts[reason] = int(count)
+    return counts
 
 
 def test_every_file_of_a_directory_is_a_row_or_is_counted(dataset):

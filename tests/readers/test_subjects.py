@@ -8,19 +8,35 @@ from tests.helpers import get_column
 
 
 def move_images(dataset, get_name):
+    """Move each photo to the relative path `get_name(subject, index)`."""
     for path in list(dataset.photos.glob("*/*.png")):
-        (target := dataset.photos / get_name(path.parent.name, int(path.stem))).parent.mkdir(
-            parents=True, exist_ok=True
-        )
-        path.rename(target)
+        target_path = dataset.photos / get_name(path.parent.name, int(path.stem))
+        target_path.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target_path)
+
+
+def get_name_with_pose_below_subject(subject, index):
+    pose = ["frontal", "profile"][index % 2]
+    return f"{subject}/{pose}/{index}.png"
+
+
+def get_name_with_session_above_subject(subject, index):
+    session = ["day", "night"][index % 2]
+    return f"{session}/{subject}/{index}.png"
+
+
+def get_name_with_last_image_in_subdirectory(subject, index):
+    if index == 4:
+        return f"{subject}/old/{index}.png"
+    return f"{subject}/{index}.png"
 
 
 @pytest.mark.parametrize(
     ("get_name", "pattern"),
     [
-        (lambda subject, index: f"{subject}/{['frontal', 'profile'][index % 2]}/{index}.png", "^([^/]+)/"),
-        (lambda subject, index: f"{['day', 'night'][index % 2]}/{subject}/{index}.png", "^[^/]+/([^/]+)/"),
-        (lambda subject, index: f"{subject}/{'old/' * (index > 3)}{index}.png", "^([^/]+)/"),
+        (get_name_with_pose_below_subject, "^([^/]+)/"),
+        (get_name_with_session_above_subject, "^[^/]+/([^/]+)/"),
+        (get_name_with_last_image_in_subdirectory, "^([^/]+)/"),
     ],
 )
 def test_ambiguous_directories_suggest_the_right_pattern_first(dataset, get_name, pattern):
@@ -44,15 +60,20 @@ def test_image_outside_of_all_subjects_gets_no_subject(dataset):
 
 
 def test_unicode_forms_match_in_subjects_paths_and_lists(dataset):
-    composed, decomposed = (unicodedata.normalize(form, "Zoë") for form in ("NFC", "NFD"))
+    composed = unicodedata.normalize("NFC", "Zoë")
+    decomposed = unicodedata.normalize("NFD", "Zoë")
     move_images(dataset, lambda subject, index: f"{decomposed}{subject}/{index}.png")
-    names = [(f"{[composed, decomposed][index % 2]}{subject:03d}", index) for subject in range(6) for index in range(5)]
-    (manifest := dataset.directory / "m.csv").write_text(
-        "subject,uri\n" + "".join(f"{name},photos/{name}/{index}.png\n" for name, index in names)
-    )
-    (dataset.directory / "list.txt").write_text(
-        "".join(f"photos/{decomposed}{subject:03d}/0.png\n" for subject in range(6))
-    )
+    manifest_text = "subject,uri\n"
+    reference_list_text = ""
+    for subject in range(6):
+        reference_list_text += f"photos/{decomposed}{subject:03d}/0.png\n"
+        for index in range(5):
+            form = [composed, decomposed][index % 2]
+            name = f"{form}{subject:03d}"
+            manifest_text += f"{name},photos/{name}/{index}.png\n"
+    manifest = dataset.directory / "m.csv"
+    manifest.write_text(manifest_text)
+    (dataset.directory / "list.txt").write_text(reference_list_text)
     labels = dataset.label(manifest, references=[], reference_list=dataset.directory / "list.txt")
     assert set(get_column(labels, "status").values()) == {"ok"}
     assert set(get_column(labels, "subject").values()) == {f"{composed}{subject:03d}" for subject in range(6)}

@@ -9,7 +9,8 @@ from tests.helpers import get_column
 
 
 def write_shards(dataset, suffix):
-    (directory := dataset.directory / "shards").mkdir()
+    directory = dataset.directory / "shards"
+    directory.mkdir()
     with webdataset.ShardWriter(f"{directory}/faces-%03d{suffix}", maxcount=7, verbose=0) as writer:
         for path in sorted(dataset.photos.glob("*/*.png"), key=lambda path: path.stem):  # Subjects span shards.
             subject = path.parent.name
@@ -26,10 +27,10 @@ def write_shards(dataset, suffix):
     ],
 )
 def test_shards_give_the_labels_of_the_directory(dataset, suffix, get_inputs):
-    expected = {name.replace("/", "_"): value for name, value in get_column(dataset.label(), "utility_tiny").items()}
-    labels = dataset.label(
-        get_inputs(write_shards(dataset, suffix)), dataset.directory / "from shards", references="*_0.png"
-    )
+    directory_utilities = get_column(dataset.label(), "utility_tiny")
+    expected = {sample_id.replace("/", "_"): utility for sample_id, utility in directory_utilities.items()}
+    inputs = get_inputs(write_shards(dataset, suffix))
+    labels = dataset.label(inputs, dataset.directory / "from shards", references="*_0.png")
     assert get_column(labels, "utility_tiny") == pytest.approx(expected, abs=1e-4)
     shutil.rmtree(dataset.photos)
     assert len(list(faceworth.FaceDataset(dataset.directory / "from shards"))) == 24
