@@ -98,6 +98,5 @@ def test_bin_file_runs_nothing_and_any_mutation_is_read_or_rejected(tmp_path):
             continue
         assert list(read_images(rows["uri"].to_pylist()))
         read_count += 1
-    print("READ_COUNT", read_count)
-    assert 100 < read_count < 2900
+    assert 450 < read_count < 600  # 513 with this seed
     assert not marker_directory.exists()

@@ -115,5 +115,4 @@ def test_fuzzed_record_parses_or_raises_corrupt_record_error():
             corrupt_count += 1
         else:
             assert len(parsed_image) < len(record)
-    print("CORRUPT_COUNT", corrupt_count)
-    assert 1000 < corrupt_count < 5000
+    assert 3850 < corrupt_count < 4100  # 3,966 with this seed
