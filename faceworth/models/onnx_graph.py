@@ -12,8 +12,7 @@ from faceworth.imaging.alignment import ALIGNED_SIDE
 from faceworth.models import onnx_edits
 from faceworth.models.batch_loop import remove_batch_loop
 from faceworth.models.detectors import CANVAS_SIDE
-from faceworth.models.handlers import load_complete_comparator, load_graph  # noqa: F401
-from faceworth.models.network import OnnxGraph, convert_model_errors  # noqa: F401
+from faceworth.models.network import OnnxGraph
 from faceworth.models.onnx_analysis import GraphAnalysis
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.preprocessing import RAW_PIXELS, Preprocessing
