@@ -13,14 +13,14 @@ _LINE_WIDTH = 110  # About the width of a table of pAUCs
 def format_evaluation(evaluation: Evaluation) -> str:
     """Return what `evaluate` prints: the tables of pAUCs, and the thresholds of a few qualities."""
     shown_qualities = select_gate_qualities(evaluation)
-    lines = [format_pauc_tables(evaluation), "", format_thresholds(evaluation, shown_qualities)]
+    lines = [_format_pauc_tables(evaluation), "", format_thresholds(evaluation, shown_qualities)]
     all_qualities = {entry.quality for entry in evaluation.thresholds}
     if len(all_qualities) > len(shown_qualities):
         lines.append(f"--json writes the thresholds of all {len(all_qualities)} qualities.")
     return "\n".join(lines)
 
 
-def format_pauc_tables(evaluation: Evaluation) -> str:
+def _format_pauc_tables(evaluation: Evaluation) -> str:
     """Return the notes, and a table for each kind of pairs and comparator."""
     lines = [
         "Normalised pAUC of the EDC (FNMR up to 20% discarded): 1 is no better than chance, lower is better.",

@@ -10,7 +10,8 @@ from faceworth import filesystem
 from faceworth.evaluation.id_tables import shorten_text
 from faceworth.evaluation.image_ids import AMBIGUOUS, match_ids, read_image_ids
 from faceworth.evaluation.pair_lists import ListedPair, read_pair_list
-from faceworth.readers.pair_set import MATED_COLUMN, read_pair_set
+from faceworth.readers.formats.pair_set import MATED_COLUMN, read_pair_set
+from faceworth.readers.registry import get_reader_type
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.options import PathLike
 from faceworth.storage.run_reader import RunReader
@@ -29,7 +30,7 @@ def load_protocol(reader: RunReader, path: PathLike | None) -> PairProtocol | No
     """Return the list at `path`, or else the pairs of the run's .bin inputs, if it has any. Raises FaceworthError."""
     if path:
         return read_protocol(filesystem.normalize_path(path), read_image_ids(reader, "subject"))
-    paths = {source["dataset"]: source["path"] for source in reader.run.inputs if source["kind"] == "pairs"}
+    paths = {source.dataset: source.path for source in reader.run.sources if get_reader_type(source).has_pairs}
     if not paths:
         return None
     return _load_input_protocol(reader, paths)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,9 +10,13 @@ import pyarrow as pa
 
 from faceworth import filesystem
 
-ESCAPED_FORMULA_PATTERN = r"^'([=+\-@'])"  # Replacing it with its group undoes the escaping of `write_csv`.
-_FORMULA_PREFIXES = ("=", "+", "-", "@")  # A spreadsheet evaluates such a cell, even after spaces.
-_ESCAPED_PREFIXES = ("\t", "\r", "'")  # The first two can start a formula too, and the third is the escape itself.
+# Unicode's white space. Unlike Python's `\s`, that of Arrow's regular expressions matches only ASCII.
+_WHITE_SPACE = "[\t-\r\x1c- \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]"
+# A spreadsheet evaluates a cell that begins with one of four signs, even after spaces, and may do so after a tab or a
+# carriage return. A leading apostrophe is escaped too, so that the escaping can be undone.
+_ESCAPED_PREFIX = rf"{_WHITE_SPACE}*[=+\-@]|[\t\r']"
+_ESCAPED_PREFIX_PATTERN = re.compile(_ESCAPED_PREFIX)
+ESCAPED_FORMULA_PATTERN = f"^'({_ESCAPED_PREFIX})"  # Replacing it with its group undoes the escaping of `write_csv`.
 
 
 def write_csv(tables: Iterable[pa.Table], path: str) -> int:
@@ -51,6 +56,6 @@ def _format_value(value: Any) -> str:
 
 def _escape_formula(text: str) -> str:
     """Return `text`, with a leading apostrophe if a spreadsheet could evaluate it."""
-    if text.lstrip().startswith(_FORMULA_PREFIXES) or text.startswith(_ESCAPED_PREFIXES):
+    if _ESCAPED_PREFIX_PATTERN.match(text):
         return f"'{text}"
     return text

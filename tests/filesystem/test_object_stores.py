@@ -57,7 +57,9 @@ def test_run_and_rerun_equal_local_ones_and_leak_no_secret(dataset, bucket, capl
     assert get_column(bucket.label(dataset, report=True, write_scores=True), "utility_tiny") == dataset.utilities
     # One request for each image, and another for the 12 whose alignment is checked
     assert Counter(count_image_requests(bucket).values()) == {1: 18, 2: 12}
-    assert len(bucket.requests) < 400
+    # The number of progress updates depends on how long the run takes.
+    untimed_requests = [path for _, path in bucket.requests if "/progress/" not in path]
+    assert len(untimed_requests) < 400
     entries = {name.split("/")[0] for name in list_files(f"{bucket.url}/out")}
     assert entries == {"embeddings", "labels", "report.html", "run.json", "scores"}
     for name in ("run.json", "report.html"):
