@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from faceworth import filesystem
 from faceworth.filesystem import parquet_files
 from faceworth.schemas.fingerprints import hash_keys
+from faceworth.schemas.job import Block
 from faceworth.schemas.options import PathLike
 from faceworth.schemas.run import Run
 from faceworth.storage.embedding_store import EmbeddingStore
@@ -82,7 +83,7 @@ class RunReader:
     def read_embeddings(self, comparator_name: str, row_indices: np.ndarray) -> np.ndarray:
         """Return one comparator's embedding of each of `row_indices`, which are values of `_row`."""
         work_directory = WorkDirectory(get_work_directory(self.output_directory, self.run.id))
-        blocks = []
+        blocks: list[Block] = []
         for partition in work_directory.read_partitions():
             blocks += partition.blocks
         store = EmbeddingStore(self.output_directory, self.run.tables)
