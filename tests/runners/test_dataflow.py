@@ -98,6 +98,26 @@ def test_export_is_submitted_with_a_process_for_each_core(dataset, service, caps
     assert "no_use_multiple_sdk_containers" not in job["environment"]["experiments"]
 
 
+def test_train_requests_the_gpu_for_its_steps(dataset, service, monkeypatch):
+    dataset.label()
+    pipelines = []
+    run_pipeline = DataflowRunner.run_pipeline
+
+    def record_pipeline(runner, pipeline):
+        pipelines.append(pipeline)
+        return run_pipeline(runner, pipeline)
+
+    monkeypatch.setattr(DataflowRunner, "run_pipeline", record_pipeline)
+    beam_options = [*create_cloud_options(dataset, service), "--sdk_container_image=example/image", "--dry_run=True"]
+    model = dataset.directory / "quality.onnx"
+    options = {"runner": "dataflow", "gpu": "nvidia-l4", "beam_options": beam_options}
+    assert faceworth.train(dataset.output_directory, model, **options) is None
+    assert not model.exists()
+    (pipeline,) = pipelines
+    hints = get_accelerator_hints(pipeline.to_runner_api())
+    assert set(hints.values()) == {"type:nvidia-l4;count:1;machine_type:g2-standard-8;install-nvidia-driver:latest"}
+
+
 def test_local_path_is_rejected_for_real_workers():
     storage = WorkerStorage(reads_local_files=False, has_own_environment=False)
     storage.validate_paths(["gs://bucket/out"])
@@ -105,9 +125,9 @@ def test_local_path_is_rejected_for_real_workers():
         storage.validate_paths(["gs://bucket/out", "/photos/a.png"])
 
 
-def read_accelerator_hints(graph_path):
+def get_accelerator_hints(graph):
     """Return the hint of each step that has one, by the name of the step's parent."""
-    components = beam_runner_api_pb2.Pipeline.FromString(graph_path.read_bytes()).components
+    components = graph.components
     hints = {}
     for step in components.transforms.values():
         if step.subtransforms or not step.environment_id:
@@ -129,7 +149,7 @@ def test_gpu_job_is_submitted_with_its_options_and_packages(dataset, service, ca
     (pool,) = environment["workerPools"]
     assert not environment.get("serviceOptions")
     (staged_graph,) = dataset.directory.glob("staging/**/pipeline.pb")
-    hints = read_accelerator_hints(staged_graph)
+    hints = get_accelerator_hints(beam_runner_api_pb2.Pipeline.FromString(staged_graph.read_bytes()))
     expected_hint = "type:nvidia-l4;count:2;machine_type:g2-standard-24;install-nvidia-driver:latest"
     assert hints == dict.fromkeys(["EmbedPendingBlocks", "TryOtherFaces", "SearchTiles"], expected_hint)
     assert "no_use_multiple_sdk_containers" in environment["experiments"]

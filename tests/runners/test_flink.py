@@ -7,6 +7,8 @@ import subprocess
 from statistics import fmean
 
 import apache_beam as beam
+import numpy as np
+import onnxruntime
 import psutil
 import pytest
 from apache_beam.testing.util import assert_that, equal_to
@@ -70,6 +72,10 @@ def list_listened_addresses(process_id):
     return addresses
 
 
+def predict_qualities(model_path, crops):
+    return onnxruntime.InferenceSession(model_path).run(["quality"], {"crops": crops})[0]
+
+
 class TestCluster:
     """These tests share one cluster, in this order: the first needs empty logs, and the last kills a TaskManager."""
 
@@ -99,6 +105,16 @@ class TestCluster:
         result = run_cli(*dataset.format_arguments("--runner=flink", "--", *cluster.beam_options))
         assert result.returncode == 1
         assert re.fullmatch(r"faceworth: error: no references.*000/0.png[^\[]*", remove_progress(result.stderr))
+
+    def test_train_gives_the_local_model(self, cluster, dataset):
+        dataset.label()
+        cluster_model = dataset.directory / "cluster.onnx"
+        local_model = dataset.directory / "local.onnx"
+        faceworth.train(dataset.output_directory, cluster_model, runner="flink", beam_options=cluster.beam_options)
+        faceworth.train(dataset.output_directory, local_model)
+        crops = np.stack([crop.numpy() for crop, _ in faceworth.FaceDataset(dataset.output_directory)])
+        assert predict_qualities(cluster_model, crops) == pytest.approx(predict_qualities(local_model, crops), abs=0.01)
+        assert not list(dataset.output_directory.glob("embeddings/train-*"))
 
     def test_lost_taskmanager_loses_no_row(self, cluster, tmp_path):
         dataset = SyntheticDataset(tmp_path, 100, 60)  # About 25 blocks, so that each TaskManager gets several
