@@ -24,8 +24,8 @@ from tests.inference import documented_alignment
 from tests.inference.helpers import create_spec
 
 THRESHOLDS = [
-    {"quality": "model", "comparator": "arcface", "discard": 0.05, "min_quality": 12.5, "fnmr": 0.04},
-    {"quality": "model", "comparator": "arcface", "discard": 0.2, "min_quality": 31.0, "fnmr": 0.01},
+    {"quality": "model", "comparator": "arcface", "discard": 0.05, "min_quality": 12.5, "fnmr": 0.04, "run": 0},
+    {"quality": "model", "comparator": "arcface", "discard": 0.2, "min_quality": 31.0, "fnmr": 0.01, "run": 0},
 ]
 FOREIGN_CONVENTION = "bgr,mean=100,std=50"
 NOISE = np.random.default_rng(0).integers(0, 256, (200, 240, 3), np.uint8)
