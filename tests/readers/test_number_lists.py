@@ -42,7 +42,7 @@ def test_invalid_points_are_errors_of_their_rows():
 def test_detected_landmarks_of_every_pose_are_accepted(london):
     landmarks = faceworth.read_labels(london)["landmarks"].to_pylist()
     _, errors = parse_points(create_batch("landmarks", *landmarks), "landmarks")
-    assert len(errors) <= 2
+    assert errors == {}
 
 
 def test_long_cell_and_late_code_page_are_read_without_changing_the_hosts_limit(tmp_path):
