@@ -32,12 +32,11 @@ def read_correction_rows(path: str) -> pa.Table:
 
 
 def _parse_rows(batch: TableBatch) -> Iterator[dict[str, str | None]]:
-    empty_cells = [""] * len(batch.table)
-    datasets = batch.get_strings("dataset") or empty_cells
-    sample_ids = batch.get_strings("sample_id") or empty_cells
-    actions = batch.get_strings("action") or empty_cells
-    subjects = batch.get_strings(*SUBJECT_COLUMNS) or empty_cells
-    subject_datasets = batch.get_strings("subject_dataset") or empty_cells
+    datasets = batch.get_strings_or_empty("dataset")
+    sample_ids = batch.get_strings_or_empty("sample_id")
+    actions = batch.get_strings_or_empty("action")
+    subjects = batch.get_strings_or_empty(*SUBJECT_COLUMNS)
+    subject_datasets = batch.get_strings_or_empty("subject_dataset")
     for index, row_label in enumerate(batch.row_labels):
         try:
             action = Action(actions[index].lower())
