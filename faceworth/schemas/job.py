@@ -187,6 +187,7 @@ class Job:
 
     @property
     def has_images(self) -> bool:
+        """False if the inputs give embeddings instead. All inputs of a job agree in this."""
         return self.inputs[0].has_images
 
     @property
