@@ -29,7 +29,7 @@ from faceworth.transforms.fan_out import DataclassTransform, MapTasks, list_part
 from faceworth.transforms.on_top_columns import compute_on_top_columns
 from faceworth.transforms.range_tasks import RangeFiles, RangeFn
 
-_RECIPE_COLUMNS = ["key", "uri", "change_token", "box", "landmarks", "degradation", "severity"]
+_FINGERPRINTED_COLUMNS = ["key", "uri", "change_token", "box", "landmarks", "degradation", "severity"]
 _MAX_SPLIT_INDEX = 99999  # Begins the name of a partition of variants, so that its labels sort after all others
 
 
@@ -94,7 +94,7 @@ def _name_blocks(variants: pa.Table, row_counts: list[int]) -> list[tuple[str, i
     block_sizes = []
     offset = 0
     for row_count in row_counts:
-        fingerprint = fingerprint_columns(variants.slice(offset, row_count), _RECIPE_COLUMNS)
+        fingerprint = fingerprint_columns(variants.slice(offset, row_count), _FINGERPRINTED_COLUMNS)
         block_sizes.append((PartitionKind.VARIANTS.format_block_name(fingerprint), row_count))
         offset += row_count
     return block_sizes
@@ -103,17 +103,17 @@ def _name_blocks(variants: pa.Table, row_counts: list[int]) -> list[tuple[str, i
 def _draw_variants(sources: pa.Table, variant_number: int, seed: int) -> pa.Table:
     from faceworth.imaging.variants import draw_recipe  # Imports the image libraries
 
-    # A move to another data set must not change the recipes.
+    # A move to another data set must not change the degradations.
     dataset_column = LISTED_DATASET_COLUMN if LISTED_DATASET_COLUMN in sources.column_names else "dataset"
     dataset = sources[dataset_column][0].as_py()
     sample_ids = [f"{source_id}#variant-{variant_number}" for source_id in sources["sample_id"].to_pylist()]
-    recipes = [draw_recipe(dataset, sample_id, seed) for sample_id in sample_ids]
+    specs = [draw_recipe(dataset, sample_id, seed) for sample_id in sample_ids]
     columns = merge_columns(sources)
     columns["key"] = hash_keys(dataset, sample_ids)
     columns["sample_id"] = sample_ids
     columns["source_sample_id"] = sources["sample_id"]
-    columns["degradation"] = [recipe.degradation for recipe in recipes]
-    columns["severity"] = [recipe.severity for recipe in recipes]
+    columns["degradation"] = [spec.degradation for spec in specs]
+    columns["severity"] = [spec.severity for spec in specs]
     return pa.table(columns)
 
 
