@@ -196,6 +196,8 @@ def _run_job_on_beam(job: TrainingJob, runner: "Runner") -> HeldOutResult | None
     was_submitted = run_graph(runner, graph, _create_job_name())
     if not was_submitted:
         return None
+    if not filesystem.is_file(job.result_path):
+        raise FaceworthError(f"the job ended without a result in {job.work_directory}; do its workers share that path?")
     return HeldOutResult.read(job.result_path)
 
 

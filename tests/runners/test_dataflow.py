@@ -76,6 +76,39 @@ def submit_job(dataset, service, options=(), beam_options=()):
     return main(dataset.format_arguments("--runner=dataflow", *options, "--", *cloud, *beam_options))
 
 
+def test_training_is_submitted_with_a_gpu_for_its_two_passes_and_leaves_no_files(dataset, service, capsys, monkeypatch):
+    graphs = []
+    run_pipeline = DataflowRunner.run_pipeline
+
+    def record_graph(runner, pipeline):
+        graphs.append(pipeline.to_runner_api())
+        return run_pipeline(runner, pipeline)
+
+    dataset.label()
+    paths = set(dataset.output_directory.rglob("*"))
+    model = dataset.directory / "model.onnx"
+    arguments = ["train", str(dataset.output_directory), f"--out={model}", "--runner=dataflow", "--gpu=nvidia-l4"]
+    arguments += ["--", "--sdk_container_image=example/image", *create_cloud_options(dataset, service)]
+    monkeypatch.setattr(DataflowRunner, "run_pipeline", record_graph)
+
+    assert main([*arguments, "--dry_run=True"]) == 0
+    assert "submitted nothing" in capsys.readouterr().out
+    components = graphs[0].components
+    gpu_steps = set()
+    for transform in components.transforms.values():
+        hints = components.environments[transform.environment_id].resource_hints
+        if "beam:resources:accelerator:v1" in hints:
+            gpu_steps.add(transform.unique_name.rpartition("/")[2])
+    assert gpu_steps == {"SumRows", "ScoreRows"}
+
+    service.state = "JOB_STATE_DONE"  # The fake runs no step.
+    assert main(arguments) == 1
+    assert "ended without a result" in capsys.readouterr().err
+    assert service.submitted[0]["name"].startswith("faceworth-train-")
+    assert set(dataset.output_directory.rglob("*")) == paths
+    assert not model.exists()
+
+
 def test_export_is_submitted_with_a_process_for_each_core(dataset, service, capsys):
     dataset.label()
     directory = dataset.directory / "export"
