@@ -17,7 +17,7 @@ from benchmarks.workload import DATA_DIRECTORY, SMALL_MODELS
 from faceworth.inference import convention_check
 from faceworth.models.file_hash import compute_sha256
 from faceworth.models.network import Network
-from faceworth.planning.conventions import MAX_IMAGES, MAX_SUBJECTS, crop_mated_faces
+from faceworth.planning.convention_checks import MAX_IMAGES, MAX_SUBJECTS, crop_mated_faces
 from faceworth.schemas.job import ModelSpec
 from faceworth.schemas.preprocessing import IMAGENET, UNIT_RANGE, Preprocessing
 

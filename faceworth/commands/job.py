@@ -11,7 +11,7 @@ from faceworth.commands.keywords import parse_options
 from faceworth.inference.gpu.compatibility import validate_models_for_device
 from faceworth.models.specs import requires_images, resolve_models
 from faceworth.models.weights_staging import stage_weights
-from faceworth.planning.alignment import has_only_crops
+from faceworth.planning.alignment_checks import has_only_crops
 from faceworth.readers.corrections import read_correction_rows
 from faceworth.readers.inputs import detect_inputs, read_manifest_columns
 from faceworth.readers.reference_list import ReferenceList

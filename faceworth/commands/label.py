@@ -14,15 +14,15 @@ from faceworth.commands.unchanged_run import find_unchanged_run
 from faceworth.pipelines.label import LabelFaces
 from faceworth.pipelines.score import ScoreFaces
 from faceworth.planning.corrections.application import correct_samples_serially
-from faceworth.readers.inputs import split_inputs
-from faceworth.readers.listing import SampleLister
-from faceworth.readers.sample_summaries import (
+from faceworth.planning.sample_summaries import (
     KEY_RANGE_COUNT,
     ListedSamples,
     collect_summaries,
     merge_key_range,
     summarize_partition,
 )
+from faceworth.readers.inputs import split_inputs
+from faceworth.readers.listing import SampleLister
 from faceworth.runners import run_graph
 from faceworth.runners.errors import unwrap_worker_errors
 from faceworth.runners.jobs import apply_hardware, create_job_runner, iter_manifest_uris

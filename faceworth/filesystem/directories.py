@@ -142,7 +142,7 @@ def _delete_local_directory(directory: str, keep: Callable[[str], bool]) -> None
         os.rmdir(directory)
 
 
-def find_spelling(path: str) -> str:
+def resolve_unicode_path(path: str) -> str:
     """Return the existing path that differs from `path` only in its Unicode normalisation, or else `path`."""
     if path.isascii() or _is_visible(path):
         return path
@@ -158,7 +158,7 @@ def _list_directory_candidates(directory: str) -> list[str]:
     """Return the forms in which `directory` may exist. An object store has no directories to look up."""
     if filesystem.is_remote(directory):
         return _list_unicode_forms(directory)
-    return [find_spelling(directory)]
+    return [resolve_unicode_path(directory)]
 
 
 def _list_unicode_forms(text: str) -> list[str]:

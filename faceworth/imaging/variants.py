@@ -22,7 +22,7 @@ from faceworth.schemas.fingerprints import compute_content_hash
 _SEVERITIES = (2, 3, 4, 5, 5, 6, 6, 7, 7)  # Real sets have enough mild degradations.
 
 
-class Recipe(NamedTuple):
+class DegradationSpec(NamedTuple):
     """The degradation that produces one variant. The fields are named as the columns that store them."""
 
     degradation: str
@@ -30,13 +30,13 @@ class Recipe(NamedTuple):
     sample_id: str  # The variant's, which seeds its noise
 
 
-def draw_recipe(dataset: str, sample_id: str, seed: int) -> Recipe:
+def draw_degradation_spec(dataset: str, sample_id: str, seed: int) -> DegradationSpec:
     """Return a pseudo-random degradation and severity for the variant `sample_id`."""
     hash_value = compute_content_hash(dataset, sample_id, seed)
     quotient, degradation_index = divmod(hash_value, len(DEGRADATIONS))
     degradation = list(DEGRADATIONS)[degradation_index]
     severity = _SEVERITIES[quotient % len(_SEVERITIES)]
-    return Recipe(degradation, severity, sample_id)
+    return DegradationSpec(degradation, severity, sample_id)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class VariantSource(Source):
     """A degraded portrait of PORTRAIT_SIDE pixels, which shows the square `window` of the image."""
 
     window: tuple[float, ...]
-    spec: Recipe
+    spec: DegradationSpec
 
     def compute_bytes(self, image: UprightImage) -> int:
         """Return the size of the portrait's pyramid."""
@@ -59,7 +59,7 @@ class VariantSource(Source):
         return write_pyramid(np.asarray(variant), pixels, offset, 1, (0, 0))
 
 
-def select_variant_source(image: UprightImage, face: np.ndarray, spec: Recipe) -> tuple[Source, np.ndarray]:
+def select_variant_source(image: UprightImage, face: np.ndarray, spec: DegradationSpec) -> tuple[Source, np.ndarray]:
     """Return the source of a variant's crops, and `face` in its coordinates."""
     radius = compute_extent(face)  # The face fills the middle half of the portrait.
     window = compute_face_window(face, radius)
@@ -70,7 +70,7 @@ def select_variant_source(image: UprightImage, face: np.ndarray, spec: Recipe) -
     return variant_source, points.ravel().astype(np.float32)
 
 
-def decode_variant_crop(data: bytes, face: np.ndarray, spec: Recipe) -> np.ndarray:
+def decode_variant_crop(data: bytes, face: np.ndarray, spec: DegradationSpec) -> np.ndarray:
     """Return ArcFace's crop of a variant. Raises ImageDecodeError."""
     image = EncodedImage(data)
     source, variant_face = select_variant_source(image, face, spec)

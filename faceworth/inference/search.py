@@ -12,7 +12,7 @@ import numpy as np
 from faceworth.imaging.alignment import ALIGNED_SIDE, add_boxes, compute_extent, compute_face_window, get_aligned_face
 from faceworth.imaging.crops import Source, get_min_preview_box_width, select_crop_source, select_source
 from faceworth.imaging.decode import ImageDecodeError, UprightImage, floor_to_power_of_two
-from faceworth.imaging.variants import Recipe, select_variant_source
+from faceworth.imaging.variants import DegradationSpec, select_variant_source
 from faceworth.inference.batches import FaceRequests, FaceResults
 from faceworth.models.detectors import CANVAS_SIDE
 
@@ -52,7 +52,7 @@ class ImageTask(NamedTuple):
     is_refinement: bool = False  # Detect `face` again, at a suitable scale
     rank: int = 0  # 0 for the primary face of a group photo, 1 for the next, and so on
     file_size: int = 0  # From the listing; 0 if unknown
-    degradation_spec: Recipe | None = None  # Embed this variant of `face`, in the variant's coordinates.
+    degradation_spec: DegradationSpec | None = None  # Embed this variant of `face`, in the variant's coordinates.
     confirmation_windows: tuple[float, ...] = ()  # `face` is discarded unless it is detected in one of them.
 
     @property
@@ -80,7 +80,7 @@ def create_image_task(
     landmarks: list[float] | None,
     may_be_aligned: bool,
     file_size: int = 0,
-    degradation_spec: Recipe | None = None,
+    degradation_spec: DegradationSpec | None = None,
 ) -> ImageTask:
     """Return the first task for an image. `landmarks` replace the detector, and a `box` alone selects a detection."""
     if not landmarks:

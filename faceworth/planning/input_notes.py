@@ -2,10 +2,10 @@
 
 from collections import Counter
 
+from faceworth.planning.sample_summaries import ListedSamples
 from faceworth.readers.inputs import count_unread_files
 from faceworth.readers.reader import SubjectOrigin
 from faceworth.readers.registry import create_reader
-from faceworth.readers.sample_summaries import ListedSamples
 from faceworth.schemas.job import Job
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from faceworth.filesystem.prefetch import prefetch
-from faceworth.planning.removal_check import list_removed_datasets
+from faceworth.planning.removal_checks import list_removed_datasets
 from faceworth.schemas.errors import CorruptFileError
 from faceworth.schemas.fingerprints import hash_keys
 from faceworth.schemas.job import FACE_TABLE, Block, Job, Partition, PartitionKind

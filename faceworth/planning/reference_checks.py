@@ -8,14 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from faceworth import filesystem
-from faceworth.filesystem.directories import find_spelling
+from faceworth.filesystem.directories import resolve_unicode_path
 from faceworth.filesystem.prefetch import prefetch
+from faceworth.planning.sample_summaries import ListedSamples
 from faceworth.planning.subject_origin_checks import suggest_tables
 from faceworth.readers.layouts import get_layout
 from faceworth.readers.reader import SubjectOrigin
 from faceworth.readers.reference_list import ReferenceEntry, ReferenceList
 from faceworth.readers.registry import get_reader_type
-from faceworth.readers.sample_summaries import ListedSamples
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job
 from faceworth.storage.work_directory import WorkFile, open_work_directory
@@ -170,7 +170,7 @@ def _find_existing_file(job: Job, listed_datasets: set[str], entry: ReferenceEnt
             continue
         input_prefix = f"{resolve_links(source.path)}/"
         for base_directory in (source.path, posixpath.dirname(source.path), list_directory):
-            path = resolve_links(find_spelling(posixpath.join(base_directory, entry.image)))
+            path = resolve_links(resolve_unicode_path(posixpath.join(base_directory, entry.image)))
             if path.startswith(input_prefix) and filesystem.is_file(path):
                 return path
     return None

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth.planning.sample_summaries import select_subject_names
 from faceworth.readers.layouts import LAYOUTS
 from faceworth.readers.reader import SubjectOrigin
 from faceworth.readers.registry import get_reader_type
-from faceworth.readers.sample_summaries import select_subject_names
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Input, Job
 

@@ -8,13 +8,13 @@ from collections.abc import Callable
 import pyarrow as pa
 
 from faceworth import filesystem
+from faceworth.planning.sample_summaries import ListedSamples, select_subject_names
 from faceworth.readers.layouts import DEFAULT_LAYOUT, is_image_name, is_split_name
 from faceworth.readers.manifests.files import read_first_rows
 from faceworth.readers.manifests.rows import resolve_uri
 from faceworth.readers.manifests.shards import find_dataset_directories
 from faceworth.readers.reader import SubjectOrigin
 from faceworth.readers.registry import get_reader_type
-from faceworth.readers.sample_summaries import ListedSamples, select_subject_names
 from faceworth.readers.tables import TableBatch
 from faceworth.schemas.errors import FaceworthError, StorageError
 from faceworth.schemas.job import Input, Job

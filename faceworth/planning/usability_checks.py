@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from faceworth.models.specs import validate_on_top_dimension
+from faceworth.planning.sample_summaries import ListedSamples, PartitionSummary
 from faceworth.readers.images import MISSING_FILE
 from faceworth.readers.registry import get_reader_type
-from faceworth.readers.sample_summaries import ListedSamples, PartitionSummary
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job
 from faceworth.storage.embedding_store import create_dimension_error

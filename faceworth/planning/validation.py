@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 
 from faceworth.planning.input_notes import describe_inputs, describe_skipped_files
 from faceworth.planning.reference_checks import count_skipped_entries, validate_references, validate_spellings
+from faceworth.planning.sample_summaries import ListedSamples
 from faceworth.planning.subject_checks import validate_directory_subjects
 from faceworth.planning.subject_origin_checks import validate_directory_names, validate_subject_columns
 from faceworth.readers.directory_digests import compute_directory_digest, has_only_directories
-from faceworth.readers.sample_summaries import ListedSamples
 from faceworth.schemas.columns import append_extra_fields, create_labels_schema, find_slice_columns, unify_extra_fields
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.fingerprints import compute_fingerprint

@@ -10,7 +10,7 @@ from PIL import Image
 
 from faceworth.imaging.crops import decode_aligned_crop
 from faceworth.imaging.decode import ImageDecodeError
-from faceworth.imaging.variants import Recipe, decode_variant_crop
+from faceworth.imaging.variants import DegradationSpec, decode_variant_crop
 from faceworth.readers import images
 from faceworth.schemas.columns import MEASURES, VARIANT_COLUMNS, cast_to_schema, create_labels_schema
 from faceworth.schemas.errors import ChangedImageError, FaceworthError
@@ -108,5 +108,5 @@ def _decode_crop(row: dict[str, Any], data: bytes | str | int) -> np.ndarray:
         return decode_aligned_crop(data, None)
     face = np.array(row["box"] + row["landmarks"], np.float32)
     if row.get("source_sample_id"):
-        return decode_variant_crop(data, face, Recipe(row["degradation"], row["severity"], row["sample_id"]))
+        return decode_variant_crop(data, face, DegradationSpec(row["degradation"], row["severity"], row["sample_id"]))
     return decode_aligned_crop(data, face)

@@ -101,13 +101,13 @@ def _name_blocks(variants: pa.Table, row_counts: list[int]) -> list[tuple[str, i
 
 
 def _draw_variants(sources: pa.Table, variant_number: int, seed: int) -> pa.Table:
-    from faceworth.imaging.variants import draw_recipe  # Imports the image libraries
+    from faceworth.imaging.variants import draw_degradation_spec  # Imports the image libraries
 
     # A move to another data set must not change the degradations.
     dataset_column = LISTED_DATASET_COLUMN if LISTED_DATASET_COLUMN in sources.column_names else "dataset"
     dataset = sources[dataset_column][0].as_py()
     sample_ids = [f"{source_id}#variant-{variant_number}" for source_id in sources["sample_id"].to_pylist()]
-    specs = [draw_recipe(dataset, sample_id, seed) for sample_id in sample_ids]
+    specs = [draw_degradation_spec(dataset, sample_id, seed) for sample_id in sample_ids]
     columns = merge_columns(sources)
     columns["key"] = hash_keys(dataset, sample_ids)
     columns["sample_id"] = sample_ids

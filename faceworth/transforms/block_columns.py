@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from faceworth.filesystem import parse_file_size
-from faceworth.imaging.variants import Recipe
+from faceworth.imaging.variants import DegradationSpec
 from faceworth.inference.engine import EmbeddedImages
 from faceworth.inference.search import ImageTask, create_image_task
 from faceworth.readers.images import is_aligned_by_convention
@@ -20,7 +20,7 @@ from faceworth.schemas.fingerprints import compute_content_hash
 from faceworth.schemas.job import Job
 
 SAMPLE_COLUMNS = ("key", "uri", "change_token", "error", "box", "landmarks")
-DEGRADATION_COLUMNS = Recipe._fields  # Only the samples of variants have these.
+DEGRADATION_COLUMNS = DegradationSpec._fields  # Only the samples of variants have these.
 _POSE_MEASURES = ("yaw", "pitch", "roll")
 _ADDED_MEASURES = ("occlusion", "expression")  # A stored face of format 1 gets them, and keeps its other columns.
 
@@ -108,10 +108,10 @@ def _has_degradations(samples: pa.Table) -> bool:
     return "degradation" in samples.column_names
 
 
-def _list_degradations(samples: pa.Table) -> list[Recipe | None]:
+def _list_degradations(samples: pa.Table) -> list[DegradationSpec | None]:
     if not _has_degradations(samples):
         return [None] * len(samples)
-    return [Recipe(**row) for row in samples.select(DEGRADATION_COLUMNS).to_pylist()]
+    return [DegradationSpec(**row) for row in samples.select(DEGRADATION_COLUMNS).to_pylist()]
 
 
 def _format_errors(samples: pa.Table, embedded: EmbeddedImages) -> pa.Array:

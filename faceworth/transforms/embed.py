@@ -16,7 +16,7 @@ from apache_beam.utils.shared import Shared
 from apache_beam.utils.windowed_value import WindowedValue
 
 from faceworth.filesystem.prefetch import prefetch
-from faceworth.planning.removal_check import validate_removals
+from faceworth.planning.removal_checks import validate_removals
 from faceworth.planning.usability_checks import exceeds_failure_limit
 from faceworth.schemas.errors import CorruptFileError, FaceworthError
 from faceworth.schemas.job import Block, Partition

@@ -8,7 +8,7 @@ import apache_beam as beam
 import pyarrow as pa
 
 from faceworth import filesystem
-from faceworth.filesystem.directories import find_spelling
+from faceworth.filesystem.directories import resolve_unicode_path
 from faceworth.filesystem.prefetch import prefetch
 from faceworth.readers.images import get_change_tokens
 from faceworth.readers.listing import SampleLister, get_path_ranges
@@ -129,7 +129,7 @@ def write_image_partition(job: Job, name: str, samples: pa.Table) -> Partition:
 def _look_up_images(samples: pa.Table) -> pa.Table:
     """Return `samples` with the change tokens of their files, and with their URIs as the file system spells them."""
     listed_uris = samples["uri"].fill_null("").to_pylist()
-    uris = list(prefetch(find_spelling, listed_uris, filesystem.get_io_concurrency(listed_uris[0])))
+    uris = list(prefetch(resolve_unicode_path, listed_uris, filesystem.get_io_concurrency(listed_uris[0])))
     tokens = []
     for token, error in zip(get_change_tokens(uris), samples["error"].to_pylist(), strict=True):
         tokens.append(f"0:{error}" if error else token)

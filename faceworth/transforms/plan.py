@@ -10,15 +10,15 @@ import pyarrow.compute as pc
 from apache_beam.pvalue import AsList, PBegin
 
 from faceworth.models.specs import describe_models
-from faceworth.planning.alignment import validate_alignment
-from faceworth.planning.conventions import validate_conventions
+from faceworth.planning.alignment_checks import validate_alignment
+from faceworth.planning.convention_checks import validate_conventions
 from faceworth.planning.corrections.notes import describe_corrections
 from faceworth.planning.plan import create_plan
-from faceworth.planning.removal_check import estimate_allowance, validate_removals
+from faceworth.planning.removal_checks import estimate_allowance, validate_removals
+from faceworth.planning.sample_summaries import KeyRangeSummary, ListedSamples, PartitionSummary, collect_summaries
 from faceworth.planning.usability_checks import validate_usable_samples
 from faceworth.planning.validation import validate_samples
 from faceworth.readers.inputs import split_inputs
-from faceworth.readers.sample_summaries import KeyRangeSummary, ListedSamples, PartitionSummary, collect_summaries
 from faceworth.schemas.errors import FaceworthError
 from faceworth.schemas.job import Job
 from faceworth.schemas.skipped_files import SkippedFiles

@@ -6,7 +6,7 @@ from typing import Any
 
 import apache_beam as beam
 
-from faceworth.readers.sample_summaries import (
+from faceworth.planning.sample_summaries import (
     KEY_RANGE_COUNT,
     KeyRangeSummary,
     PartitionSummary,

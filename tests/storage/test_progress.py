@@ -24,7 +24,8 @@ def test_reader_sums_the_writers_of_the_last_stage(tmp_path):
 
 def test_interrupted_launcher_stops_its_workers(tmp_path):
     with pytest.raises(KeyboardInterrupt), faceworth.open_job(None, tmp_path) as job:
-        (writer := ProgressWriter(job, Stage.SCORING)).add_images(1)
+        writer = ProgressWriter(job, Stage.SCORING)
+        writer.add_images(1)
         raise KeyboardInterrupt
     with pytest.raises(JobCancelledError):
         writer.add_images(1)

@@ -38,7 +38,8 @@ def open_embeddings_job(rows, directory, **options):
 
 def run_stages(job, last_stage):
     """Return the result of the stages up to the transform class `last_stage`."""
-    results, stages = create_pipeline() | PlanRun(job), [EmbedFaces, GatherReferences, ScoreProbes]
+    results = create_pipeline() | PlanRun(job)
+    stages = [EmbedFaces, GatherReferences, ScoreProbes]
     for stage in stages[: [PlanRun, *stages].index(last_stage)]:
         results |= stage()
     (result,) = collect_elements(results)

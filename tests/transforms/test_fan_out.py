@@ -22,12 +22,15 @@ def test_merge_fn_adds_records():
 
 
 def test_shared_value_is_loaded_once_and_freed_before_the_next_stage_loads():
-    first_stage, second_stage, references = TaskFn(), TaskFn(), []
+    first_stage = TaskFn()
+    second_stage = TaskFn()
+    references = []
 
     def load_value():
         gc.collect()
         assert all(reference() is None for reference in references)
-        references.append(weakref.ref(value := np.zeros(1)))
+        value = np.zeros(1)
+        references.append(weakref.ref(value))
         return value
 
     for task_fn in (first_stage, second_stage):
@@ -43,7 +46,8 @@ def test_shared_value_is_loaded_once_and_freed_before_the_next_stage_loads():
 
 def test_teardown_of_one_instance_keeps_the_value_that_another_uses():
     shared = Shared()
-    first, second = TaskFn(shared), TaskFn(shared)
+    first = TaskFn(shared)
+    second = TaskFn(shared)
     for task_fn in (first, second):
         task_fn.setup()
         task_fn.start_bundle()

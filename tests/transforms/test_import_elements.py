@@ -34,7 +34,8 @@ def test_elements_get_the_labels_of_their_manifest(tmp_path, create_element):
 def test_result_is_independent_of_element_order(tmp_path, monkeypatch):
     monkeypatch.setattr("faceworth.transforms.import_elements._MAX_MEAN_SPLIT_ROWS", 30)
     rows = make_embedding_rows()
-    expected, run = label_elements(rows, tmp_path), faceworth.read_run(tmp_path)
+    expected = label_elements(rows, tmp_path)
+    run = faceworth.read_run(tmp_path)
     assert run.counts["parts"] == 4
     random.Random(0).shuffle(rows)
     label_elements(rows, tmp_path)
@@ -50,7 +51,8 @@ def test_images_are_embedded_once_and_references_are_selected(dataset, pop_embed
     monkeypatch.chdir(dataset.photos)
     expected = dataset.label(out=dataset.directory / "expected", references=[])
     pop_embedded_counts()
-    samples, options = [Sample(name, int(name[:3])) for name in expected], dataset.options | {"references": []}
+    samples = [Sample(name, int(name[:3])) for name in expected]
+    options = dataset.options | {"references": []}
     actual = label_elements(samples, dataset.output_directory, **options)
     assert pop_embedded_counts() == {"tiny": 30}
     for name in ("uri", "role", "utility_tiny"):

@@ -9,7 +9,8 @@ def run_and_query_metrics(dataset, **options):
     with faceworth.open_job(
         dataset.photos, dataset.output_directory, report=False, **dataset.options, **options
     ) as job:
-        _ = (pipeline := create_pipeline()) | faceworth.LabelFaces(job)
+        pipeline = create_pipeline()
+        _ = pipeline | faceworth.LabelFaces(job)
         metrics = pipeline.run().metrics().query()
     counters = {}
     for counter in metrics["counters"]:

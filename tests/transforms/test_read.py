@@ -38,7 +38,8 @@ def test_rows_after_label_faces_have_the_manifests_columns_as_identifiers(tmp_pa
     extras = {"age": 31, "Label": 0.5, "@note": "x", "class": True, "taken": datetime.date(2020, 1, 2)}
     with open_embeddings_job([row | extras for row in make_embedding_rows()], tmp_path) as job:
         rows = collect_encoded_rows(create_pipeline() | faceworth.LabelFaces(job) | ReadLabels(as_rows=True))
-    actual, expected = rows["000/1"], read_rows_by_id(tmp_path / "out")["000/1"]
+    actual = rows["000/1"]
+    expected = read_rows_by_id(tmp_path / "out")["000/1"]
     assert list(actual.items())[:-5] == list(expected.items())[:-5]
     assert dict(list(actual.items())[-5:]) == {
         "age": 31,

@@ -22,5 +22,5 @@ def test_rerun_with_few_changes_reads_no_labels(tmp_path, small_blocks, monkeypa
     dataset = SyntheticDataset(tmp_path, subject_count=20, images_per_subject=6)
     dataset.label()
     (dataset.photos / "007/3.png").touch()
-    monkeypatch.setattr("faceworth.planning.removal_check.iter_labels", None)
+    monkeypatch.setattr("faceworth.planning.removal_checks.iter_labels", None)
     assert dataset.plan().removal_allowance >= 6

@@ -14,7 +14,7 @@ from tests.transforms.helpers import run_stages
 
 
 def test_subjects_are_counted_across_shuffled_partitions(tmp_path, small_partitions, monkeypatch):
-    monkeypatch.setattr("faceworth.readers.sample_summaries._MAX_UNMERGED_TABLES", 2)
+    monkeypatch.setattr("faceworth.planning.sample_summaries._MAX_UNMERGED_TABLES", 2)
     rows = random.Random(0).sample(make_embedding_rows(subject_count=20), 120)
     with faceworth.open_job(write_parquet(rows, tmp_path / "set.parquet"), tmp_path / "out") as job:
         plan = run_stages(job, PlanRun)
