@@ -6,7 +6,7 @@ FLINK := 2.0.2
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test flink test-flink lint bench bench-commands bench-host bench-ablations bench-scale bench-object-store \
-	bench-convention-check bench-identity-errors bench-search check-gpu pins
+	bench-convention-check bench-identity-errors bench-scorer bench-search check-gpu pins
 
 install: .venv/.installed
 
@@ -65,6 +65,9 @@ bench-convention-check: install
 
 bench-identity-errors: install
 	$(BIN)/python -m benchmarks.identity_errors $(ARGS)
+
+bench-scorer: install
+	$(BIN)/python -m benchmarks.scorer $(ARGS)
 
 bench-search: install
 	$(BIN)/python -m benchmarks.search $(ARGS)
