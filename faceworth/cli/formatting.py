@@ -95,7 +95,8 @@ def _format_band_lines(run: Run) -> list[str]:
 
 
 def _format_flags(run: Run) -> list[str]:
-    flag_counts = {flag: count for flag, count in run.counts["flags"].items() if count}
+    variant_counts = run.counts.get("variant_flags", {})  # A variant only repeats its photo's flags.
+    flag_counts = {flag: count - variant_counts.get(flag, 0) for flag, count in run.counts["flags"].items() if count}
     if not flag_counts:
         return ["Flagged: none"]
     lines = ["Flagged: " + ", ".join(f"{count:,} {flag}" for flag, count in flag_counts.items())]

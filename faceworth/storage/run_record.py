@@ -26,6 +26,7 @@ _COUNTED_VALUES = {
     "flags": FLAGS,
     "reference_origin": REFERENCE_ORIGINS,
     "variant_band": BANDS,
+    "variant_flags": FLAGS,
     "missed_portrait": REFERENCE_ORIGINS,
 }
 

@@ -14,6 +14,7 @@ from apache_beam.utils.shared import Shared
 from faceworth.schemas.job import Block, Partition, PartitionKind
 from faceworth.schemas.stages import EmbeddedRun, GroupedRun
 from faceworth.scoring.embeddings import find_complete_rows
+from faceworth.scoring.expectation import OUTLIER_THRESHOLD
 from faceworth.scoring.groups import rank_within_groups
 from faceworth.scoring.identity import compare_with_other_images, compute_other_means, find_checkable_images
 from faceworth.scoring.image_rows import ImageRows
@@ -28,6 +29,8 @@ from faceworth.transforms.range_tasks import RangeFn
 
 _MAX_FACES_PER_IMAGE = 16  # Bounds the cost of a crowd, whose smallest faces are rarely the subject
 _MIN_REPLACEMENT_SIMILARITY = 0.25  # Few bystanders reach it.
+# A subject's only other image may itself be the wrong one, and a blurred bystander can then reach the lower limit.
+_MIN_SINGLE_MATE_SIMILARITY = OUTLIER_THRESHOLD
 _MIN_REPLACEMENT_MARGIN = 0.3  # By which another face must match the subject better than the primary one
 
 
@@ -102,7 +105,8 @@ class FindMismatchesFn(RangeFn):
             is_group_photo = (images.get_values("face_count") > 1) & ~images.get_mask("has_given_box")
             rows = np.flatnonzero(is_group_photo & (similarities < SEARCH_THRESHOLD))
             photos = images.table.select(["partition_index", "row_index", "digest", "face_count"])
-            photos = photos.append_column("similarity", [similarities]).take(rows)
+            photos = photos.append_column("similarity", [similarities])
+            photos = photos.append_column("mate_count", [images.count_in_subject(is_checkable) - 1]).take(rows)
             mismatches = ImageRows(photos, compute_other_means(images, is_checkable, rows))
             files.ranges.write_results(WorkFile.GROUP_PHOTOS, partition.name, mismatches.to_table())
         yield partition.name
@@ -157,7 +161,9 @@ class ReselectFacesFn(RangeFn):
         similarities = np.full(len(embeddings), -np.inf)
         similarities[complete_rows] = similarity.compare_rows(embeddings, trials.embeddings)[complete_rows]
         image_rows = trials.get_values("row_index")
-        selected_trials = select_replacements(image_rows, similarities, trials.get_values("similarity"))
+        selected_trials = select_replacements(
+            image_rows, similarities, trials.get_values("similarity"), trials.get_values("mate_count")
+        )
 
         updated_blocks = []
         for block, face_block in zip(faces_by_block, stored_faces.blocks, strict=True):
@@ -216,10 +222,18 @@ def _is_in_block(row_indices: np.ndarray, block: Block) -> np.ndarray:
 
 
 def select_replacements(
-    image_indices: np.ndarray, similarities: np.ndarray, primary_similarities: np.ndarray
+    image_indices: np.ndarray, similarities: np.ndarray, primary_similarities: np.ndarray, mate_counts: np.ndarray
 ) -> np.ndarray:
-    """Return the index of each image's best other face, if it matches the subject clearly better than the first."""
+    """Return the index of each image's best other face, if it matches the subject clearly better than the first.
+
+    Args:
+        image_indices: The image of each other face.
+        similarities: Each face's similarity to the subject's other images.
+        primary_similarities: That of the primary face of its image.
+        mate_counts: The number of those other images.
+    """
     order = np.lexsort((-similarities, image_indices))
     best_faces = order[rank_within_groups(image_indices[order]) == 0]
-    thresholds = np.maximum(_MIN_REPLACEMENT_SIMILARITY, primary_similarities[best_faces] + _MIN_REPLACEMENT_MARGIN)
-    return best_faces[similarities[best_faces] > thresholds]
+    min_similarities = np.where(mate_counts == 1, _MIN_SINGLE_MATE_SIMILARITY, _MIN_REPLACEMENT_SIMILARITY)
+    thresholds = np.maximum(min_similarities, primary_similarities + _MIN_REPLACEMENT_MARGIN)
+    return best_faces[similarities[best_faces] > thresholds[best_faces]]

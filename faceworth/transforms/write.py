@@ -67,6 +67,7 @@ def _count_labels(labels: pa.Table) -> LabelCounts:
     columns["flags"] = pc.list_flatten(labels["flags"])
     columns["usable_role"] = labels["role"].filter(has_value(labels, "status", "ok"))
     columns["variant_band"] = labels["band"].filter(find_variants(labels))
+    columns["variant_flags"] = pc.list_flatten(labels["flags"].filter(find_variants(labels)))
     misses_portrait = pc.greater(pc.list_value_length(labels["portrait_misses"]), 0)
     columns["missed_portrait"] = labels["reference_origin"].filter(misses_portrait)
     return count_values(columns)

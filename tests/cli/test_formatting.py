@@ -21,6 +21,15 @@ def test_summary_separates_variants_and_names_portrait_misses_and_an_earlier_d_p
     assert "not of these images" in format_summary(faceworth.read_run(dataset.directory / "later"))
 
 
+def test_summary_counts_flagged_photos_without_their_variants(dataset):
+    (dataset.photos / "001/1.png").rename(dataset.photos / "000/misfiled.png")
+    rows = dataset.label(augment=2).values()
+    assert sum("wrong_subject" in row["flags"] for row in rows) == 3
+    summary = format_summary(faceworth.read_run(dataset.output_directory))
+    assert "Flagged: 1 wrong_subject\n" in summary
+    assert f"faceworth review {dataset.output_directory}" in summary
+
+
 def test_score_summary_has_the_quantiles_of_each_quality(dataset):
     options = {name: dataset.options[name] for name in ("detector", "comparators")}
     summary = format_score_summary(faceworth.score(dataset.photos, dataset.output_directory, **options))
