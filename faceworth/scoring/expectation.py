@@ -15,9 +15,8 @@ from faceworth.scoring.portrait import find_profiles
 
 OUTLIER_THRESHOLD = 0.5  # Midway between a non-mated image and a mated one
 
-_FRACTION_WITHOUT_MEASURES = (
-    0.4  # Of the expected similarity. Without a measure of quality, a profile is expected to match.
-)
+# Of the expected similarity. Without a measure of quality, a profile is expected to match.
+_FRACTION_WITHOUT_MEASURES = 0.4
 _MIN_RECOGNIZED_SIMILARITY = 0.6  # The images above it show which qualities the comparators can handle.
 _LOWEST_USUAL_QUANTILE = 0.02  # Of those images. Below it, too few images remain to learn from.
 _DECLINE_WIDTH = 1.5  # The expectation reaches 0 this far below that quantile, in units of its distance to the median.
