@@ -30,7 +30,7 @@ def format_summary(run: Run) -> str:
     output_directory = run.options["out"]
     precisions = {name: model.get("precision", run.precision) for name, model in run.comparators.items()}
     lines = [
-        *format_layouts(Input(**source) for source in run.inputs),
+        *format_layouts(run.sources),
         *run.notes,
         f"{counts['images']:,} images of {counts['subjects']:,} subjects "
         f"({run.device}, {format_precisions(precisions)})",
@@ -52,7 +52,7 @@ def format_score_summary(run: Run) -> str:
     columns = [column for name in run.comparators for column in (f"serfiq_{name}", f"embedding_norm_{name}")]
     columns += [f"{QUALITY_PREFIX}{name}" for name in run.models]
     lines = [
-        *format_layouts(Input(**source) for source in run.inputs),
+        *format_layouts(run.sources),
         *run.notes,
         f"{run.counts['images']:,} images ({run.device})",
         format_table([[status, f"{count:,}"] for status, count in run.counts["status"].items() if count]),

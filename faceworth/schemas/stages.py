@@ -56,11 +56,6 @@ class StageResult:
         """The plan's job."""
         return self.plan.job
 
-    @property
-    def total_dimension(self) -> int:
-        """The dimension of all comparators' concatenated embeddings."""
-        return sum(self.dimensions.values())
-
     def omit_tasks(self) -> Self:
         """Return a copy for use as a side input, without the fields that grow with the number of images."""
         return replace(self, plan=self.plan.omit_tasks())

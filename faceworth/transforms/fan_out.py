@@ -55,13 +55,20 @@ class MapTasks(DataclassTransform):
         # Runners copy a side input for each thread. It is empty if the output is up to date.
         omit_tasks = beam.Map(lambda result: result.omit_tasks()).with_output_types(results.element_type)
         side_input = AsSingleton(results | "OmitTasks" >> omit_tasks, default_value=None)
-        hints = {"accelerator": self.accelerator} if self.accelerator else {}
+        run_tasks = beam.ParDo(self.task_fn, side_input, *self.task_side_inputs)
         return (
             results
             | "ListTasks" >> beam.FlatMap(self.list_tasks)
             | DistributeTasks()
-            | "RunTasks" >> beam.ParDo(self.task_fn, side_input, *self.task_side_inputs).with_resource_hints(**hints)
+            | "RunTasks" >> add_accelerator(run_tasks, self.accelerator)
         )
+
+
+def add_accelerator(step: beam.ParDo, accelerator: str | None) -> beam.PTransform:
+    """Return `step` with the resource hint `accelerator`, if there is one."""
+    if not accelerator:
+        return step
+    return step.with_resource_hints(accelerator=accelerator)
 
 
 def list_partitions(result: StageResult) -> Iterable[Partition]:

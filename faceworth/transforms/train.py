@@ -20,7 +20,7 @@ from faceworth.training.tasks import (
     score_test_rows,
     sum_training_rows,
 )
-from faceworth.transforms.fan_out import DataclassTransform, MergeFn, TaskFn
+from faceworth.transforms.fan_out import DataclassTransform, MergeFn, TaskFn, add_accelerator
 from faceworth.transforms.metrics import NAMESPACE
 
 
@@ -34,7 +34,7 @@ class FitModel(DataclassTransform):
     def expand(self, tasks: beam.PCollection[TrainingTask]) -> beam.PCollection[ModelSpec]:
         """Sum each task's rows, merge the sums, and solve the regression."""
         job = _omit_tasks(self.job)
-        sum_rows = _add_accelerator(beam.ParDo(_SumTrainingRowsFn(job)), self.accelerator)
+        sum_rows = add_accelerator(beam.ParDo(_SumTrainingRowsFn(job)), self.accelerator)
         # Each sum takes tens of megabytes. With two levels, no worker merges more than the root of their number.
         fanout = math.isqrt(len(self.job.tasks))
         return (
@@ -58,7 +58,7 @@ class ScoreTestSplit(DataclassTransform):
         score_rows = beam.ParDo(_ScoreTestRowsFn(_omit_tasks(self.job)), AsSingleton(self.models))
         return (
             tasks
-            | "ScoreRows" >> _add_accelerator(score_rows, self.accelerator)
+            | "ScoreRows" >> add_accelerator(score_rows, self.accelerator)
             | "MergeResults" >> beam.CombineGlobally(MergeFn(HeldOutResult)).without_defaults()
         )
 
@@ -93,9 +93,3 @@ class _ScoreTestRowsFn(_NetworkFn):
 def _omit_tasks(job: TrainingJob) -> TrainingJob:
     """Return `job` without its tasks, which every step would otherwise add to the graph again."""
     return replace(job, tasks=[])
-
-
-def _add_accelerator(step: beam.ParDo, accelerator: str | None) -> beam.PTransform:
-    if accelerator is None:
-        return step
-    return step.with_resource_hints(accelerator=accelerator)
