@@ -6,6 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from faceworth.scoring import groups
+
 
 def rank_within_groups(table: pa.Table, key_columns: Sequence[str]) -> np.ndarray:
     """Return each row's index among the rows with the same `key_columns`, by which `table` must be sorted."""
@@ -13,9 +15,7 @@ def rank_within_groups(table: pa.Table, key_columns: Sequence[str]) -> np.ndarra
     for name in key_columns:
         keys = table[name].combine_chunks().dictionary_encode(null_encoding="encode").indices.to_numpy()
         starts_group[1:] |= keys[1:] != keys[:-1]
-    group_indices = starts_group.cumsum()
-    group_starts = np.searchsorted(group_indices, group_indices)
-    return np.arange(len(table)) - group_starts
+    return groups.rank_within_groups(starts_group.cumsum())
 
 
 def compute_rank_correlation(x: np.ndarray, y: np.ndarray) -> float:
